@@ -1,0 +1,7 @@
+//! The built binary as its users meet it, with real Redis, Postgres and Envoy. One module a topic,
+//! and one test binary for all of them, because linking is slow.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+#[path = "../support/mod.rs"]
+mod support;

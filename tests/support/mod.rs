@@ -1,0 +1,87 @@
+//! Real servers for the tests and the benchmark. Each runs on free loopback ports in a folder of
+//! its own, is stopped when dropped, and prints its log if the test is failing.
+//!
+//! ```text
+//! let redis = Redis::start().await;
+//! let server = Rategate::builder()
+//!     .rules("rules: [{name: orders, match: [key], rate: 1, period: 1h}]")
+//!     .redis(&redis)
+//!     .start()
+//!     .await;
+//! assert!(server.grpc.check("orders", "alice").await.allowed);
+//! ```
+
+#![allow(dead_code, unused_imports, reason = "no binary uses all of it")]
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod envoy;
+mod grpc;
+mod metrics;
+mod pki;
+mod ports;
+mod postgres;
+mod process;
+mod redis;
+mod server;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use nix::sys::signal::Signal;
+
+pub use self::envoy::{Envoy, start_app};
+pub use self::grpc::{Grpc, call, descriptor, request};
+pub use self::metrics::Metrics;
+pub use self::pki::{Identity, Pki};
+pub use self::ports::free_port;
+pub use self::postgres::Postgres;
+pub use self::process::Process;
+pub use self::redis::Redis;
+pub use self::server::{Builder, Output, Rategate, rategate, run};
+
+/// Long enough for a busy machine. Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Polls until `holds` does: `eventually("the rule loads", async || ...).await`.
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let start = Instant::now();
+    while !holds().await {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+/// An HTTP client that ignores the environment's proxy.
+pub fn http() -> reqwest::ClientBuilder {
+    install_crypto();
+    reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .timeout(PATIENCE)
+}
+
+/// reqwest panics unless the process has chosen rustls's cryptography.
+#[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
+pub fn install_crypto() {
+    // An error means that it is installed already.
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+/// The status and body of a GET.
+pub async fn get(url: &str) -> reqwest::Result<(u16, String)> {
+    let response = http().build()?.get(url).send().await?;
+    Ok((response.status().as_u16(), response.text().await?))
+}
+
+/// A path in the repository.
+pub fn repo_path(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// Replaces a file in one step, so that no reader sees half of it.
+pub fn replace_file(path: &Path, contents: impl AsRef<[u8]>) {
+    let draft = tempfile::NamedTempFile::new_in(path.parent().unwrap()).unwrap();
+    fs::write(&draft, contents).unwrap();
+    draft.persist(path).unwrap();
+}

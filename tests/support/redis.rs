@@ -1,0 +1,111 @@
+//! A real `redis-server`.
+
+use std::process::Command;
+
+use redis::{FromRedisValue, RedisResult};
+use tempfile::TempDir;
+use tokio::net::TcpStream;
+
+use super::{PATIENCE, Process, eventually, free_port};
+
+pub struct Redis {
+    pub process: Process,
+    pub port: u16,
+    /// Its working folder.
+    pub dir: TempDir,
+}
+
+impl Redis {
+    pub async fn start() -> Self {
+        Self::start_with(&[]).await
+    }
+
+    /// With further arguments, such as `["--requirepass", "secret"]`.
+    pub async fn start_with(args: &[&str]) -> Self {
+        Self::start_on(free_port(), args).await
+    }
+
+    /// On a port taken earlier from [`free_port`]. `args` may begin with a configuration file.
+    pub async fn start_on(port: u16, args: &[&str]) -> Self {
+        let dir = TempDir::new().unwrap();
+        let options = args.iter().position(|arg| arg.starts_with("--"));
+        let (file, options) = args.split_at(options.unwrap_or(args.len()));
+        let mut command = Command::new("redis-server");
+        command
+            .current_dir(&dir)
+            .args(file)
+            .args(["--bind", "127.0.0.1", "--port", &port.to_string()])
+            .args(["--save", ""])
+            .args(options);
+        let process = Process::spawn(command);
+        let mut redis = Self { process, port, dir };
+        redis.wait_until_listening().await;
+        redis
+    }
+
+    /// A Redis Cluster of `size` primaries with equal shares of the slots, in slot order.
+    pub async fn start_cluster(size: usize, args: &[&str]) -> Vec<Self> {
+        const SLOTS: usize = 16_384;
+        let args = [args, &["--cluster-enabled", "yes"]].concat();
+        let mut nodes: Vec<Self> = Vec::new();
+        for n in 0..size {
+            let node = Self::start_with(&args).await;
+            let slots = n * SLOTS / size..(n + 1) * SLOTS / size;
+            let slots: Vec<_> = slots.map(|slot| slot.to_string()).collect();
+            let mut add_slots = vec!["CLUSTER", "ADDSLOTS"];
+            add_slots.extend(slots.iter().map(String::as_str));
+            node.query::<()>(&add_slots);
+            for other in &nodes {
+                node.query::<()>(&["CLUSTER", "MEET", "127.0.0.1", &other.port.to_string()]);
+            }
+            nodes.push(node);
+        }
+        let serves = |node: &Self| {
+            let info: String = node.query(&["CLUSTER", "INFO"]);
+            info.contains("cluster_state:ok")
+        };
+        eventually("the cluster forms", async || nodes.iter().all(serves)).await;
+        nodes
+    }
+
+    pub fn cluster_url(nodes: &[Self]) -> String {
+        let addrs: Vec<_> = nodes.iter().map(Self::addr).collect();
+        format!("redis+cluster://{}", addrs.join(","))
+    }
+
+    /// Starts it again, empty, on the same port. Kills it first if it still runs.
+    pub async fn restart(&mut self) {
+        self.process.respawn();
+        self.wait_until_listening().await;
+    }
+
+    async fn wait_until_listening(&mut self) {
+        let addr = self.addr();
+        let listens = async |_: &_| TcpStream::connect(&addr).await.is_ok();
+        self.process.wait_until("Redis listens", listens).await;
+    }
+
+    pub fn addr(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://{}", self.addr())
+    }
+
+    /// Runs one command: `redis.query::<u64>(&["DBSIZE"])`.
+    pub fn query<T: FromRedisValue>(&self, command: &[&str]) -> T {
+        Self::query_at(&self.url(), command).unwrap()
+    }
+
+    /// Runs one command on a URL, which may hold a password or a database number.
+    pub fn query_at<T: FromRedisValue>(url: &str, command: &[&str]) -> RedisResult<T> {
+        let mut connection = redis::Client::open(url)?.get_connection()?;
+        connection.set_read_timeout(Some(PATIENCE))?;
+        redis::Cmd::new().arg(command).query(&mut connection)
+    }
+
+    pub fn keys(&self) -> Vec<Vec<u8>> {
+        self.query(&["KEYS", "*"])
+    }
+}
