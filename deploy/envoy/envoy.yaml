@@ -1,0 +1,109 @@
+# An edge Envoy on port 10000 that asks rategate (127.0.0.1:8081) about each request before it
+# reaches your application (127.0.0.1:8000). The limits are in rules.yaml; see docs/envoy.md.
+#
+#   rategate serve --rules deploy/envoy/rules.yaml
+#   envoy -c deploy/envoy/envoy.yaml
+static_resources:
+  listeners:
+  - name: edge
+    address:
+      socket_address: {address: "::", ipv4_compat: true, port_value: 10000}
+    filter_chains:
+    - filters:
+      - name: envoy.filters.network.http_connection_manager
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+          stat_prefix: edge
+
+          # The client is the peer of the connection, whatever X-Forwarded-For says. Behind load
+          # balancers that append to that header, set the hops to their number.
+          use_remote_address: true
+          xff_num_trusted_hops: 0
+
+          # One spelling for each path, for the limits and for the application alike.
+          normalize_path: true
+          merge_slashes: true
+          path_with_escaped_slashes_action: REJECT_REQUEST
+
+          route_config:
+            virtual_hosts:
+            - name: app
+              domains: ["*"]
+              routes:
+              - name: api
+                match: {safe_regex: {regex: "(?i)/api([/;].*)?"}}
+                route: {cluster: app}
+              - name: site
+                match: {prefix: /}
+                route: {cluster: app}
+
+              # One descriptor says all there is to say, and each rule picks the entries it needs.
+              rate_limits:
+              - actions:
+                - extension:
+                    name: envoy.rate_limit_descriptors.expr
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                      descriptor_key: route
+                      text: xds.route_name
+                # Unlike the header :path, this leaves out the query string.
+                - extension:
+                    name: envoy.rate_limit_descriptors.expr
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                      descriptor_key: path
+                      text: request.url_path
+                # An IPv6 client can pick any address in its /64.
+                - masked_remote_address: {v4_prefix_mask_len: 32, v6_prefix_mask_len: 64}
+                # Without skip_if_absent, a missing header drops the descriptor and all its limits.
+                - request_headers: {header_name: x-user-id, descriptor_key: user, skip_if_absent: true}
+                - request_headers: {header_name: x-device-id, descriptor_key: device, skip_if_absent: true}
+
+          http_filters:
+          # Your authentication filter goes here, so that it sets x-user-id before the limits apply.
+          - name: envoy.filters.http.ratelimit
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
+              domain: edge
+              timeout: 0.02s
+              failure_mode_deny: false
+              enable_x_ratelimit_headers: DRAFT_VERSION_03
+              enable_retry_after_header: true
+              rate_limit_service:
+                transport_api_version: V3
+                grpc_service:
+                  envoy_grpc: {cluster_name: rategate}
+          - name: envoy.filters.http.router
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+
+  clusters:
+  - name: app
+    type: STRICT_DNS
+    load_assignment:
+      cluster_name: app
+      endpoints:
+      - lb_endpoints:
+        - endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: 8000}}}
+
+  # List each replica, or give one DNS name that resolves to all of them.
+  - name: rategate
+    type: STRICT_DNS
+    load_assignment:
+      cluster_name: rategate
+      endpoints:
+      - lb_endpoints:
+        - endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: 8081}}}
+    typed_extension_protocol_options:
+      envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+        "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+        explicit_http_config:
+          http2_protocol_options: {}
+    # Takes a replica out of use while it starts or drains.
+    health_checks:
+    - grpc_health_check: {}
+      interval: 1s
+      no_traffic_interval: 1s
+      timeout: 1s
+      unhealthy_threshold: 2
+      healthy_threshold: 1

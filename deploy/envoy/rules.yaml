@@ -1,0 +1,39 @@
+# Limits for envoy.yaml, whose descriptor has the entries route, path, masked_remote_address and,
+# when their headers are sent, user and device. Every rule that matches applies.
+domain: edge
+rules:
+  # By route: what the API can take from all callers together.
+  - name: api-total
+    match: [route=api]
+    rate: 5000
+
+  # By client address. This holds whatever headers a client sends or makes up.
+  - name: address
+    match: [masked_remote_address]
+    rate: 600
+    period: 1m
+
+  # By path. The pattern covers the spellings that web frameworks take for the same page, and
+  # `per` leaves the path out, so that they share one bucket.
+  - name: login
+    match: ["path~(?i)/login([/;.].*)?", masked_remote_address]
+    per: [masked_remote_address]
+    rate: 5
+    period: 15m
+
+  # By user. The low limit is the base, so leaving the header out gains nothing.
+  - name: api-anonymous
+    match: [route=api, masked_remote_address]
+    rate: 60
+    period: 1h
+  - name: api-user
+    overrides: api-anonymous
+    match: [user]
+    per: [user]
+    rate: 1000
+
+  # By device.
+  - name: device
+    match: [device]
+    rate: 100
+    period: 10m
