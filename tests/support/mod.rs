@@ -54,18 +54,10 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
 
 /// An HTTP client that ignores the environment's proxy.
 pub fn http() -> reqwest::ClientBuilder {
-    install_crypto();
     reqwest::Client::builder()
         .no_proxy()
         .tls_certs_only([])
         .timeout(PATIENCE)
-}
-
-/// reqwest panics unless the process has chosen rustls's cryptography.
-#[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
-pub fn install_crypto() {
-    // An error means that it is installed already.
-    let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
 /// The status and body of a GET.

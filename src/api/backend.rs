@@ -1,0 +1,78 @@
+//! `rategate.v1`: a backend asks by route and key.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tonic::Status;
+
+use super::Api;
+use super::headers::remaining;
+use crate::bucket::{Micros, Wait};
+use crate::limiter::{Call, Descriptor, Ruling, Verdict};
+use crate::proto::v1::{Reason, ShouldRateLimitRequest, ShouldRateLimitResponse};
+use crate::rules::{Effect, Entry};
+
+impl Api {
+    pub(super) async fn answer_backend(
+        &self,
+        request: ShouldRateLimitRequest,
+        timeout: Option<Duration>,
+    ) -> Result<ShouldRateLimitResponse, Status> {
+        let entries = request.attributes.into_iter();
+        let attributes = Descriptor {
+            entries: entries.map(|(key, value)| Entry::new(key, value)).collect(),
+            cost: request.cost,
+            refund: request.refund,
+            limit: None,
+        };
+        let call = Call::route_and_key(request.domain, request.route, request.key, attributes)?;
+        let (call, rules) = (call.with_timeout(timeout), self.limiter.rules()?);
+        let decision = self.limiter.decide(&rules, &call).await?;
+
+        let mut headers = BTreeMap::new();
+        self.backend_headers.write(&decision, |name, value| {
+            headers.insert(name.to_owned(), value);
+        });
+        let tightest = decision.tightest();
+        Ok(ShouldRateLimitResponse {
+            allowed: decision.allowed,
+            remaining: tightest.map_or(-1, remaining),
+            retry_after: match tightest.map(Verdict::wait) {
+                Some(Wait::For(wait)) => Some(duration(wait)),
+                _ => None,
+            },
+            reset_after: tightest
+                .and_then(Verdict::outcome)
+                .map(|o| duration(o.reset_after)),
+            rule: tightest.map(|v| v.rule.id.name.clone()).unwrap_or_default(),
+            degraded: decision.degraded,
+            headers,
+            reason: tightest.map_or(Reason::NoRule, reason).into(),
+            limit: match tightest.map(|verdict| &verdict.effect) {
+                Some(Effect::Limit(limit)) => limit.capacity(),
+                _ => 0,
+            },
+        })
+    }
+}
+
+fn reason(verdict: &Verdict) -> Reason {
+    match verdict.ruling {
+        Ruling::Counted(outcome) => match outcome.wait {
+            Wait::None => Reason::WithinLimit,
+            Wait::For(_) => Reason::OverLimit,
+            Wait::Forever => Reason::CostAboveBurst,
+        },
+        Ruling::Unlimited => Reason::Unlimited,
+        Ruling::Blocked => Reason::Blocked,
+        Ruling::EmptyKey => Reason::EmptyKey,
+        Ruling::Unknown | Ruling::Refused => Reason::StoreUnavailable,
+    }
+}
+
+fn duration(time: Micros) -> prost_types::Duration {
+    prost_types::Duration {
+        seconds: (time / 1_000_000) as i64,
+        nanos: (time % 1_000_000) as i32 * 1_000,
+    }
+}

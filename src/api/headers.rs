@@ -1,0 +1,127 @@
+//! Rate-limit headers for the caller to put on its HTTP response.
+
+use crate::bucket::{Limit, Micros, Role, Wait};
+use crate::limiter::{Decision, Ruling, Verdict};
+use crate::rules::Effect;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum HeaderSet {
+    /// Spring Cloud Gateway's four X-RateLimit headers
+    Spring,
+    /// RateLimit and RateLimit-Policy
+    Ietf,
+    None,
+}
+
+#[derive(Clone, Debug)]
+pub struct SpringNames {
+    pub remaining: String,
+    pub replenish_rate: String,
+    pub burst_capacity: String,
+    pub requested_tokens: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Headers {
+    pub set: HeaderSet,
+    pub spring_names: SpringNames,
+}
+
+impl Headers {
+    pub(super) fn write(&self, decision: &Decision, mut put: impl FnMut(&str, String)) {
+        let tightest = match self.set {
+            HeaderSet::None => None,
+            HeaderSet::Spring | HeaderSet::Ietf => decision.tightest(),
+        };
+        let Some(tightest) = tightest else { return };
+        match self.set {
+            HeaderSet::Spring => self.spring(tightest, &mut put),
+            _ => ietf(decision, &mut put),
+        }
+        if let (false, Wait::For(wait)) = (decision.allowed, tightest.wait()) {
+            put("Retry-After", whole_seconds(wait).max(1).to_string());
+        }
+    }
+
+    fn spring(&self, verdict: &Verdict, put: &mut impl FnMut(&str, String)) {
+        let (rate, burst) = match (&verdict.effect, verdict.ruling) {
+            (Effect::Unlimited, _) | (_, Ruling::EmptyKey) => return,
+            (Effect::Block(_), _) => ("0".to_owned(), 0),
+            (Effect::Limit(limit), _) => (rate_per_second(limit), limit.capacity()),
+        };
+        let names = &self.spring_names;
+        put(&names.remaining, remaining(verdict).to_string());
+        put(&names.replenish_rate, rate);
+        put(&names.burst_capacity, burst.to_string());
+        put(&names.requested_tokens, verdict.cost.to_string());
+    }
+}
+
+/// Lists every limit that applied. Rule names need no escaping in a quoted string.
+fn ietf(decision: &Decision, put: &mut impl FnMut(&str, String)) {
+    let (mut policies, mut balances) = (Vec::new(), Vec::new());
+    let heard = |v: &&Verdict| v.rule.role != Role::Shadow && !v.repeated;
+    for verdict in decision.verdicts.iter().filter(heard) {
+        let name = &verdict.rule.id.name;
+        match (&verdict.effect, verdict.ruling) {
+            (Effect::Limit(limit), Ruling::Counted(outcome)) => {
+                let (quota, window) = in_whole_seconds(limit);
+                let (left, reset) = (remaining(verdict), reset_seconds(&outcome));
+                policies.push(format!("\"{name}\";q={quota};w={window}"));
+                balances.push(format!("\"{name}\";r={left};t={reset}"));
+            }
+            (_, Ruling::Blocked) => {
+                policies.push(format!("\"{name}\";q=0"));
+                balances.push(format!("\"{name}\";r=0"));
+            }
+            _ => {}
+        }
+    }
+    if !policies.is_empty() {
+        put("RateLimit-Policy", policies.join(", "));
+        put("RateLimit", balances.join(", "));
+    }
+}
+
+/// -1 if no limit applied or the balance is unknown, as in Spring.
+pub(super) fn remaining(verdict: &Verdict) -> i64 {
+    match verdict.ruling {
+        Ruling::Counted(outcome) => outcome.remaining as i64,
+        Ruling::Blocked => 0,
+        Ruling::Unlimited | Ruling::EmptyKey | Ruling::Unknown | Ruling::Refused => -1,
+    }
+}
+
+/// The wait of a denied charge, or else the time until its bucket is full.
+pub(super) fn reset_seconds(outcome: &crate::bucket::Outcome) -> u64 {
+    match outcome.wait {
+        Wait::For(wait) => whole_seconds(wait).max(1),
+        Wait::None | Wait::Forever => whole_seconds(outcome.reset_after),
+    }
+}
+
+/// Rounded up, so that a client that waits this long is not early.
+fn whole_seconds(time: Micros) -> u64 {
+    time.div_ceil(1_000_000)
+}
+
+/// The limit as a count and a window of whole seconds, which is all that headers can say.
+pub(super) fn in_whole_seconds(limit: &Limit) -> (u64, u64) {
+    let period = limit.period().micros();
+    let seconds = whole_seconds(period);
+    let count = u128::from(limit.rate()) * u128::from(seconds * 1_000_000) / u128::from(period);
+    (count as u64, seconds)
+}
+
+fn rate_per_second(limit: &Limit) -> String {
+    let (rate, period) = (limit.rate() * 1_000_000, limit.period().micros());
+    if rate.is_multiple_of(period) {
+        return (rate / period).to_string();
+    }
+    // Nine places show the slowest rate, one a year.
+    let decimal = format!("{:.9}", rate as f64 / period as f64);
+    decimal
+        .trim_end_matches('0')
+        .trim_end_matches('.')
+        .to_owned()
+}

@@ -1,0 +1,160 @@
+//! Decisions over HTTP: `POST /v1/check` by route and key, and `POST /json` by descriptors.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
+
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::{HeaderName, HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use axum::{Json, Router};
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
+use serde::{Deserialize, Serialize};
+use tonic::Status;
+
+use super::{Api, MAX_MESSAGE_BYTES};
+use crate::proto::envoy::rate_limit_response::Code;
+use crate::proto::v1::{Reason, ShouldRateLimitRequest, ShouldRateLimitResponse};
+
+pub fn router(api: Arc<Api>) -> Router {
+    Router::new()
+        .route("/v1/check", post(check))
+        .route("/json", post(descriptors))
+        .layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES))
+        .with_state(api)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Question {
+    route: String,
+    #[serde(default)]
+    key: String,
+    cost: Option<u64>,
+    #[serde(default)]
+    domain: String,
+    #[serde(default)]
+    attributes: BTreeMap<String, String>,
+    #[serde(default)]
+    refund: bool,
+}
+
+/// A decision as JSON, for `/v1/check` and `rategate check --json`. Times are in seconds.
+#[derive(Serialize)]
+pub struct Answer<'a> {
+    pub allowed: bool,
+    pub reason: String,
+    pub rule: &'a str,
+    pub limit: u64,
+    pub remaining: i64,
+    pub retry_after: Option<f64>,
+    pub reset_after: Option<f64>,
+    pub degraded: bool,
+    pub headers: &'a BTreeMap<String, String>,
+}
+
+impl<'a> From<&'a ShouldRateLimitResponse> for Answer<'a> {
+    fn from(response: &'a ShouldRateLimitResponse) -> Self {
+        let seconds =
+            |d: prost_types::Duration| (d.seconds as f64 * 1e9 + f64::from(d.nanos)) / 1e9;
+        let reason = response.reason().as_str_name();
+        Self {
+            allowed: response.allowed,
+            reason: reason.trim_start_matches("REASON_").to_ascii_lowercase(),
+            rule: &response.rule,
+            limit: response.limit,
+            remaining: response.remaining,
+            retry_after: response.retry_after.map(seconds),
+            reset_after: response.reset_after.map(seconds),
+            degraded: response.degraded,
+            headers: &response.headers,
+        }
+    }
+}
+
+async fn check(State(api): State<Arc<Api>>, body: Bytes) -> Result<Response, Failure> {
+    let question: Question = serde_json::from_slice(&body).map_err(malformed)?;
+    let request = ShouldRateLimitRequest {
+        route: question.route,
+        key: question.key,
+        cost: question.cost,
+        domain: question.domain,
+        attributes: question.attributes,
+        refund: question.refund,
+    };
+    let response = api.answer_backend(request, None).await?;
+    let status = match response.reason() {
+        _ if response.allowed => StatusCode::OK,
+        Reason::EmptyKey => StatusCode::FORBIDDEN,
+        _ => StatusCode::TOO_MANY_REQUESTS,
+    };
+    Ok(reply(status, &response.headers, Answer::from(&response)))
+}
+
+/// Envoy's messages in proto3 JSON.
+async fn descriptors(State(api): State<Arc<Api>>, body: Bytes) -> Result<Response, Failure> {
+    let mut json = serde_json::Deserializer::from_slice(&body);
+    let request = DynamicMessage::deserialize(message("RateLimitRequest"), &mut json);
+    let request = request.and_then(|request| json.end().map(|()| request));
+    let request = request
+        .map_err(malformed)?
+        .transcode_to()
+        .map_err(malformed)?;
+    let response = api.answer_envoy(request, None).await?;
+
+    let mut body = DynamicMessage::new(message("RateLimitResponse"));
+    body.transcode_from(&response)
+        .map_err(|e| Status::internal(e.to_string()))?;
+    let status = match response.overall_code() {
+        Code::OverLimit => StatusCode::TOO_MANY_REQUESTS,
+        Code::Ok | Code::Unknown => StatusCode::OK,
+    };
+    let headers = response.response_headers_to_add.iter();
+    Ok(reply(status, headers.map(|h| (&h.key, &h.value)), body))
+}
+
+fn message(name: &str) -> MessageDescriptor {
+    const BUILT_IN: &str = "the descriptors are built with the program";
+    static POOL: LazyLock<DescriptorPool> =
+        LazyLock::new(|| DescriptorPool::decode(crate::proto::DESCRIPTORS).expect(BUILT_IN));
+    let message = POOL.get_message_by_name(&format!("envoy.service.ratelimit.v3.{name}"));
+    message.expect(BUILT_IN)
+}
+
+fn reply<'a>(
+    status: StatusCode,
+    headers: impl IntoIterator<Item = (&'a String, &'a String)>,
+    body: impl Serialize,
+) -> Response {
+    let mut response = (status, Json(body)).into_response();
+    for (name, value) in headers {
+        if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
+            response.headers_mut().insert(name, value);
+        }
+    }
+    response
+}
+
+struct Failure(Status);
+
+fn malformed(error: impl std::fmt::Display) -> Failure {
+    Failure(Status::invalid_argument(format!("malformed body: {error}")))
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        Self(status)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let status = match self.0.code() {
+            tonic::Code::InvalidArgument => StatusCode::BAD_REQUEST,
+            tonic::Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        (status, Json(serde_json::json!({"error": self.0.message()}))).into_response()
+    }
+}

@@ -1,0 +1,148 @@
+//! One call's charges, settled together: all of them or none.
+
+use super::{BucketId, Limit, MAX_TOKENS, Micros, Usage};
+
+/// What a call asks of one bucket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Charge {
+    pub bucket: BucketId,
+    pub limit: Limit,
+    /// At most [`Charge::MAX_COST`]. 0 takes nothing, and fits if one token is left.
+    pub cost: u64,
+    pub action: Action,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Action {
+    /// Takes the cost if the call is admitted.
+    Take,
+    /// Takes the cost in any case, going into debt if need be.
+    Overdraw,
+    Refund,
+    /// Undoes a `Take` whose call was denied by a bucket in another place.
+    GiveBack {
+        lapses_at: Micros,
+    },
+}
+
+/// The say that a charge has in whether its call is admitted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Role {
+    /// It must fit.
+    Enforce,
+    /// One of the call's quota charges must fit.
+    Quota,
+    /// None.
+    Shadow,
+}
+
+/// How a charge went, and the state in which it left its bucket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outcome {
+    pub wait: Wait,
+    pub remaining: u64,
+    /// The time until the bucket is full again.
+    pub reset_after: Micros,
+    /// What would undo the charge, if it was a `Take` that took something.
+    pub undo: Option<Action>,
+}
+
+/// How long a charge has to wait. The order is from loosest to tightest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Wait {
+    /// It fitted.
+    None,
+    /// Just before this time has passed it is denied, and then it fits.
+    For(Micros),
+    /// It costs more than the bucket holds.
+    Forever,
+}
+
+impl Charge {
+    /// Larger costs all act alike: this one empties, or refills, any bucket.
+    pub const MAX_COST: u64 = 4 * MAX_TOKENS;
+
+    /// Whether the charge applies even when its call is denied or its caller has gone.
+    pub fn always_stands(&self) -> bool {
+        self.action != Action::Take
+    }
+
+    fn needs(&self) -> u64 {
+        self.cost.max(1)
+    }
+}
+
+impl Outcome {
+    pub fn fits(&self) -> bool {
+        self.wait == Wait::None
+    }
+}
+
+/// Whether a call goes ahead, given each charge's role and whether it fits.
+pub fn admits(charges: impl IntoIterator<Item = (Role, bool)>) -> bool {
+    let mut quota = None;
+    for (role, fits) in charges {
+        match role {
+            Role::Enforce if !fits => return false,
+            Role::Quota => quota = Some(fits || quota == Some(true)),
+            Role::Enforce | Role::Shadow => {}
+        }
+    }
+    quota != Some(false)
+}
+
+/// Applies one call's charges. `slots[i]` is the place in `usages` of the bucket of `charges[i]`.
+pub fn settle(
+    charges: &[Charge],
+    slots: &[usize],
+    usages: &mut [Usage],
+    now: Micros,
+) -> Vec<Outcome> {
+    let mut fits = smallvec::SmallVec::<[bool; 16]>::new();
+    for (charge, &slot) in charges.iter().zip(slots) {
+        let (limit, cost) = (&charge.limit, charge.cost);
+        let usage = limit.advance(usages[slot], now);
+        let (usage, fit) = match charge.action {
+            Action::Take | Action::Overdraw => {
+                (usage, limit.remaining(usage, now) >= charge.needs())
+            }
+            Action::Refund => (limit.refund(usage, cost), true),
+            Action::GiveBack { lapses_at } => (limit.give_back(usage, cost, lapses_at, now), true),
+        };
+        usages[slot] = usage;
+        fits.push(fit);
+    }
+
+    let admitted = admits(charges.iter().map(|c| c.role).zip(fits.iter().copied()));
+    let charges = charges.iter().zip(slots).zip(fits);
+    charges
+        .map(|((charge, &slot), fits)| {
+            let taken = charge.action == Action::Take && admitted && fits;
+            if taken || charge.action == Action::Overdraw {
+                usages[slot] = charge.limit.take(usages[slot], charge.cost);
+            }
+            outcome(charge, usages[slot], fits, taken, now)
+        })
+        .collect()
+}
+
+fn outcome(charge: &Charge, usage: Usage, fits: bool, taken: bool, now: Micros) -> Outcome {
+    let limit = &charge.limit;
+    let remaining = limit.remaining(usage, now);
+    let wait = match charge.needs() {
+        _ if fits => Wait::None,
+        needs if needs > limit.capacity() => Wait::Forever,
+        // A refund later in the same call made room.
+        needs if needs <= remaining => Wait::For(0),
+        needs => Wait::For(limit.available_at(usage, needs).saturating_sub(now)),
+    };
+    Outcome {
+        wait,
+        remaining,
+        reset_after: limit.full_at(usage).saturating_sub(now),
+        undo: (taken && charge.cost > 0).then(|| Action::GiveBack {
+            lapses_at: limit.lapses_at(usage),
+        }),
+    }
+}

@@ -1,0 +1,61 @@
+//! The token bucket's continuous refill, without rounding.
+
+use super::{Micros, Usage};
+
+/// `tokens` come back in `every` microseconds. Lowest terms keep [`Usage::carry`] small, and
+/// most often zero, which lets Redis store the bucket in its short form.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Refill {
+    pub tokens: u64,
+    pub every: Micros,
+}
+
+impl Refill {
+    pub fn new(rate: u64, period: Micros) -> Self {
+        let (mut divisor, mut rest) = (rate, period);
+        while rest > 0 {
+            (divisor, rest) = (rest, divisor % rest);
+        }
+        Self {
+            tokens: rate / divisor,
+            every: period / divisor,
+        }
+    }
+
+    /// The whole tokens that `span` brings on top of `carry`, and the remainder in `1 / every`.
+    pub fn tokens_in(self, span: Micros, carry: u64) -> (u64, u64) {
+        let credit = u128::from(span) * u128::from(self.tokens) + u128::from(carry);
+        let every = u128::from(self.every);
+        let whole = u64::try_from(credit / every).unwrap_or(u64::MAX);
+        (whole, (credit % every) as u64)
+    }
+
+    pub fn advance(self, usage: Usage, ceiling: u64, now: Micros) -> Usage {
+        // Either excess was left by a limit that has since been edited.
+        let used = usage.used.min(ceiling);
+        let fits_this_rate = usage.carry < self.tokens.min(self.every);
+        let carry = if fits_this_rate { usage.carry } else { 0 };
+
+        // A clock that stepped back grants nothing.
+        let now = now.max(usage.at);
+        match self.tokens_in(now - usage.at, carry) {
+            (returned, _) if returned >= used => Usage {
+                at: now,
+                ..Usage::default()
+            },
+            // Progress towards the next token is kept as time, which means the same at any rate.
+            (returned, progress) => Usage {
+                at: now - progress / self.tokens,
+                used: used - returned,
+                carry: progress % self.tokens,
+            },
+        }
+    }
+
+    /// The first microsecond at which `count` tokens have come back.
+    pub fn returned_at(self, usage: Usage, count: u64) -> Micros {
+        let credit = u128::from(count) * u128::from(self.every);
+        let missing = credit.saturating_sub(usage.carry.into());
+        usage.at + missing.div_ceil(self.tokens.into()) as Micros
+    }
+}

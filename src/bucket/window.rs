@@ -1,0 +1,45 @@
+//! Fixed windows, and the sliding window's weighted estimate from two of them.
+
+use super::{Algorithm, Limit, Micros, Usage};
+
+pub(super) fn advance(limit: &Limit, usage: Usage, now: Micros) -> Usage {
+    // A clock that stepped back stays in the later window.
+    let at = limit.period().window(now.max(usage.at)).start;
+    if at == usage.at {
+        return usage;
+    }
+    let slides = limit.algorithm() == Algorithm::SlidingWindow;
+    let carry = if slides && limit.period().window(usage.at).end == at {
+        carried_over(limit, usage)
+    } else {
+        0
+    };
+    Usage { at, used: 0, carry }
+}
+
+/// Debt ends with its window.
+fn carried_over(limit: &Limit, usage: Usage) -> u64 {
+    usage.used.min(limit.capacity())
+}
+
+/// The share of the previous window's count that still weighs at `now`, rounded up.
+pub(super) fn lingering(limit: &Limit, usage: Usage, now: Micros) -> u64 {
+    let window = limit.period().window(usage.at);
+    let left = window.end - now.max(window.start);
+    (u128::from(usage.carry) * u128::from(left)).div_ceil((window.end - window.start).into()) as u64
+}
+
+/// The first microsecond at which the estimate leaves room for `tokens`.
+pub(super) fn slides_to_fit_at(limit: &Limit, usage: Usage, tokens: u64) -> Micros {
+    let this = limit.period().window(usage.at);
+    let (window, previous, room) = match limit.capacity().checked_sub(usage.used + tokens) {
+        Some(room) => (this, usage.carry, room),
+        None => (
+            limit.period().window(this.end),
+            carried_over(limit, usage),
+            limit.capacity() - tokens,
+        ),
+    };
+    let length = u128::from(window.end - window.start);
+    window.end - (u128::from(room) * length / u128::from(previous)) as Micros
+}

@@ -1,0 +1,164 @@
+//! The one decision path: match the call to rules, charge their buckets, and apply the failure
+//! policy where Redis gives no answer. Every API comes through [`Limiter::decide`].
+
+mod call;
+mod decision;
+mod ledger;
+mod plan;
+mod policy;
+mod tally;
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
+
+pub use self::call::{BadCall, Call, Descriptor, MAX_DESCRIPTORS, MAX_ENTRIES};
+pub use self::decision::{Decision, Ruling, Verdict};
+pub use self::ledger::Ledger;
+use self::plan::Plan;
+pub use self::policy::{Policy, parse_limit};
+use self::tally::Tally;
+use crate::rules::{FailurePolicy, RuleSet};
+use crate::source::Catalog;
+use crate::store::{Access, MemoryStore, RedisStore};
+
+/// What all workers have in common.
+pub struct Shared {
+    pub policy: Policy,
+    pub catalog: Arc<Catalog>,
+    pub memory: MemoryStore,
+    pub ledger: Ledger,
+}
+
+/// One per worker. With Redis healthy, a decision writes to no memory that another worker uses.
+pub struct Limiter {
+    shared: Arc<Shared>,
+    redis: Option<RedisStore>,
+    snapshot: ArcSwapOption<Snapshot>,
+    tally: Arc<parking_lot::Mutex<Tally>>,
+}
+
+/// Why a call gets no decision.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unavailable {
+    #[error("the rules have not been loaded yet")]
+    NoRules,
+    #[error("Redis gave no answer")]
+    Redis,
+}
+
+impl Limiter {
+    pub fn new(shared: Arc<Shared>, redis: Option<RedisStore>) -> Self {
+        Self {
+            tally: shared.ledger.open_tally(),
+            shared,
+            redis,
+            snapshot: ArcSwapOption::empty(),
+        }
+    }
+
+    /// The rules for one call to be decided by.
+    pub fn rules(&self) -> Result<Arc<Snapshot>, Unavailable> {
+        let live = self.shared.catalog.live();
+        let live = live.as_ref().ok_or(Unavailable::NoRules)?;
+        let held = self.snapshot.load_full();
+        let current = held.filter(|held| std::ptr::eq::<RuleSet>(&***held, &**live));
+        Ok(current.unwrap_or_else(|| {
+            let snapshot = Arc::new(Snapshot(Some(live.clone())));
+            self.snapshot.store(Some(snapshot.clone()));
+            snapshot
+        }))
+    }
+
+    /// Decides a call and counts it.
+    pub async fn decide<'a>(
+        &'a self,
+        rules: &'a RuleSet,
+        call: &Call,
+    ) -> Result<Decision<'a>, Unavailable> {
+        let decision = self.evaluate(rules, call, Access::Write).await;
+        let elapsed = call.received.elapsed();
+        self.tally
+            .lock()
+            .record(call, decision.as_ref().ok(), elapsed);
+        decision
+    }
+
+    /// Decides a call without counting it.
+    pub async fn evaluate<'a>(
+        &'a self,
+        rules: &'a RuleSet,
+        call: &Call,
+        access: Access,
+    ) -> Result<Decision<'a>, Unavailable> {
+        let mut plan = Plan::new(rules, &self.shared.policy, call);
+        let Some(redis) = &self.redis else {
+            let outcomes = self.shared.memory.charge(&plan.charges, access);
+            plan.rule_on(|charge| Ruling::Counted(outcomes[charge]));
+            return Ok(plan.into_decision(false));
+        };
+
+        let answers = redis.charge(&plan.charges, access, call.deadline).await;
+        plan.rule_on(|charge| answers[charge].map_or(Ruling::Unknown, Ruling::Counted));
+        let decision = match answers.contains(&None) {
+            false => Ok(false),
+            true => self.apply_failure_policy(&mut plan, access),
+        };
+
+        // Only a call that spans Cluster slots can be denied and yet have taken something.
+        if !(decision.is_ok() && plan.admitted()) && access == Access::Write {
+            for (charge, answer) in plan.charges.iter().zip(&answers) {
+                answer.inspect(|outcome| redis.give_back(charge, outcome));
+            }
+        }
+        decision.map(|degraded| plan.into_decision(degraded))
+    }
+
+    /// Rules on the charges that Redis did not answer, and says whether any had a say in the call.
+    fn apply_failure_policy(&self, plan: &mut Plan, access: Access) -> Result<bool, Unavailable> {
+        let Some(policy) = plan.failure_policy(self.shared.policy.on_failure) else {
+            return Ok(false);
+        };
+        match policy {
+            FailurePolicy::Allow => {}
+            FailurePolicy::Deny => plan.rule_on(|_| Ruling::Refused),
+            // What has been denied for certain needs no error, on which Envoy might let it pass.
+            FailurePolicy::Error if plan.admitted() => return Err(Unavailable::Redis),
+            FailurePolicy::Error => {}
+            FailurePolicy::Local => {
+                let (numbers, charges): (Vec<_>, Vec<_>) = plan.unanswered().unzip();
+                let outcomes = self.shared.memory.charge(&charges, access);
+                plan.rule_on(|charge| match numbers.binary_search(&charge) {
+                    Ok(at) => Ruling::Counted(outcomes[at]),
+                    Err(_) => Ruling::Unknown,
+                });
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// One worker's hold on a [`RuleSet`]. Calls count their references here, on a cache line that
+/// no other worker touches.
+pub struct Snapshot(Option<Arc<RuleSet>>);
+
+impl Deref for Snapshot {
+    type Target = RuleSet;
+
+    fn deref(&self) -> &RuleSet {
+        self.0.as_ref().expect("it is taken only by `drop`")
+    }
+}
+
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        // Freeing 100,000 rules takes longer than Envoy waits for an answer.
+        if let Some(rules) = self.0.take().and_then(Arc::into_inner) {
+            let _ = std::thread::Builder::new().spawn(|| drop(rules));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,184 @@
+//! From a call to the charges that decide it, and from their outcomes to a decision. Pure.
+
+use smallvec::SmallVec;
+
+use super::{Call, Decision, Descriptor, Policy, Ruling, Verdict};
+use crate::bucket::{Action, Charge, Role, admits};
+use crate::rules::{Effect, Entry, FailurePolicy, Rule, RuleSet};
+
+pub(super) struct Plan<'a> {
+    verdicts: Vec<Verdict<'a>>,
+    pub charges: Vec<Charge>,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(rules: &'a RuleSet, policy: &'a Policy, call: &Call) -> Self {
+        let mut plan = Self {
+            verdicts: Vec::with_capacity(call.descriptors.len()),
+            charges: Vec::with_capacity(call.descriptors.len()),
+        };
+        let route_and_key = call.route_and_key_entries();
+        if route_and_key.is_some_and(|entries| entries[1].value.is_empty()) {
+            plan.add(call, 0, &policy.empty_key, policy.empty_key.effect, &[]);
+            plan.verdicts[0].ruling = Ruling::EmptyKey;
+            return plan;
+        }
+
+        for (at, Descriptor { entries, limit, .. }) in call.descriptors.iter().enumerate() {
+            for rule in rules.applying(&call.domain, entries) {
+                // The caller's limit takes the place of the rules, but lifts no block.
+                if limit.is_none() || matches!(rule.effect, Effect::Block(_)) {
+                    plan.add(call, at, rule, rule.effect, entries);
+                }
+            }
+            if let Some(limit) = limit {
+                plan.add(call, at, &policy.callers_limit, *limit, entries);
+            }
+        }
+        if let (Some(entries), Some(default)) = (route_and_key, &policy.default_limit)
+            && plan.verdicts.iter().all(|v| v.rule.role == Role::Shadow)
+        {
+            plan.add(call, 0, default, default.effect, entries);
+        }
+
+        if plan.charges.len() > 1 {
+            plan.merge_charges();
+        }
+        // A block needs no store.
+        if !plan.admitted() {
+            plan.keep_charges(Charge::always_stands);
+        }
+        plan
+    }
+
+    fn add(&mut self, call: &Call, at: usize, rule: &'a Rule, effect: Effect, entries: &[Entry]) {
+        let descriptor = &call.descriptors[at];
+        let cost = descriptor.cost.unwrap_or(rule.cost);
+        let (ruling, charge) = match effect {
+            Effect::Unlimited => (Ruling::Unlimited, None),
+            Effect::Block(_) => (Ruling::Blocked, None),
+            Effect::Limit(limit) => {
+                let action = match descriptor.cost {
+                    _ if descriptor.refund => Action::Refund,
+                    Some(1..) if limit.overdraft() => Action::Overdraw,
+                    _ => Action::Take,
+                };
+                self.charges.push(Charge {
+                    bucket: rule.bucket(&call.domain, &limit, entries),
+                    limit,
+                    cost: cost.min(Charge::MAX_COST),
+                    action,
+                    role: rule.role,
+                });
+                (Ruling::Unknown, Some(self.charges.len() - 1))
+            }
+        };
+        self.verdicts.push(Verdict {
+            descriptor: at,
+            rule,
+            effect,
+            cost,
+            ruling,
+            repeated: false,
+            charge,
+        });
+    }
+
+    /// A bucket that several descriptors reach is charged once, at the largest cost. If they
+    /// reach it under different limits, by way of an override, the smallest governs.
+    fn merge_charges(&mut self) {
+        let charges = &self.charges;
+        let purpose = |at: usize| (charges[at].bucket, charges[at].action == Action::Refund);
+        let mut order: SmallVec<[usize; 8]> = (0..charges.len()).collect();
+        order.sort_unstable_by_key(|&at| (purpose(at), at));
+        let groups = || order.chunk_by(|&a, &b| purpose(a) == purpose(b));
+        if groups().count() == charges.len() {
+            return;
+        }
+
+        // So far the verdicts that have a charge are in the order of the charges.
+        let mut verdicts: Vec<_> = self
+            .verdicts
+            .iter_mut()
+            .filter(|v| v.charge.is_some())
+            .collect();
+        let mut merged = Vec::new();
+        for group in groups() {
+            let governs = |&&at: &&usize| (charges[at].role, charges[at].limit.capacity());
+            let costs = |&&at: &&usize| (charges[at].cost, charges[at].always_stands());
+            let governing = *group.iter().min_by_key(governs).unwrap_or(&group[0]);
+            let costliest = &charges[*group.iter().max_by_key(costs).unwrap_or(&group[0])];
+            let (rule, effect) = (verdicts[governing].rule, verdicts[governing].effect);
+            for &at in group {
+                let verdict = &mut verdicts[at];
+                verdict.charge = Some(merged.len());
+                verdict.cost = verdict.cost.max(costliest.cost);
+                verdict.repeated = at != governing;
+                (verdict.rule, verdict.effect) = (rule, effect);
+            }
+            merged.push(Charge {
+                cost: costliest.cost,
+                action: costliest.action,
+                ..charges[governing]
+            });
+        }
+        self.charges = merged;
+    }
+
+    fn keep_charges(&mut self, keep: impl Fn(&Charge) -> bool) {
+        let mut places = 0..;
+        let place = |charge| if keep(charge) { places.next() } else { None };
+        let new_places: Vec<_> = self.charges.iter().map(place).collect();
+        for verdict in &mut self.verdicts {
+            verdict.charge = verdict.charge.and_then(|old| new_places[old]);
+        }
+        self.charges.retain(keep);
+    }
+
+    /// Gives a ruling, by the place of its charge, to each verdict that still lacks one.
+    pub fn rule_on(&mut self, ruling: impl Fn(usize) -> Ruling) {
+        for verdict in &mut self.verdicts {
+            if let (Ruling::Unknown, Some(charge)) = (verdict.ruling, verdict.charge) {
+                verdict.ruling = ruling(charge);
+            }
+        }
+    }
+
+    /// Whether the call goes ahead, as far as is known.
+    pub fn admitted(&self) -> bool {
+        admits(self.verdicts.iter().map(|v| (v.rule.role, v.passes())))
+    }
+
+    fn undecided(&self) -> impl Iterator<Item = (usize, &Rule)> {
+        let undecided = self.verdicts.iter().filter(|v| v.ruling == Ruling::Unknown);
+        undecided.filter_map(|verdict| Some((verdict.charge?, verdict.rule)))
+    }
+
+    /// The strictest policy of the undecided rules that have a say, if there are any.
+    pub fn failure_policy(&self, default: FailurePolicy) -> Option<FailurePolicy> {
+        let heard = self
+            .undecided()
+            .filter(|(_, rule)| rule.role != Role::Shadow);
+        heard
+            .map(|(_, rule)| rule.on_failure.unwrap_or(default))
+            .max()
+    }
+
+    /// The undecided charges that still apply, each with its place, in order.
+    pub fn unanswered(&self) -> impl Iterator<Item = (usize, Charge)> {
+        let mut places: Vec<usize> = self.undecided().map(|(place, _)| place).collect();
+        places.sort_unstable();
+        places.dedup();
+        let admitted = self.admitted();
+        let charges = places.into_iter().map(|place| (place, self.charges[place]));
+        charges.filter(move |(_, charge)| admitted || charge.always_stands())
+    }
+
+    pub fn into_decision(self, degraded: bool) -> Decision<'a> {
+        Decision {
+            allowed: self.admitted(),
+            degraded,
+            verdicts: self.verdicts,
+        }
+    }
+}

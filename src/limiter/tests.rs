@@ -1,0 +1,224 @@
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::*;
+use crate::bucket::Wait;
+use crate::rules::Entry;
+use crate::store::Clock;
+use crate::store::redis::{Health, RedisAddress, RedisSettings};
+
+struct Fixture {
+    limiter: Limiter,
+    rules: RuleSet,
+}
+
+impl Fixture {
+    /// Buckets in memory, on a clock that stands still.
+    fn new(yaml: &str) -> Self {
+        Self::with(yaml, None)
+    }
+
+    /// With a Redis that is not there.
+    fn in_an_outage(yaml: &str) -> Self {
+        let settings = RedisSettings {
+            address: RedisAddress::parse("unix:///nonexistent/redis.sock", None, None).unwrap(),
+            prefix: String::new(),
+            timeout: Duration::from_secs(10),
+            clock: Clock::Real,
+            health: Health::default(),
+        };
+        Self::with(yaml, Some(RedisStore::start(&settings.into()).unwrap()))
+    }
+
+    fn with(yaml: &str, redis: Option<RedisStore>) -> Self {
+        let yaml = format!("rules:{yaml}");
+        let definitions = crate::source::yaml::parse(&Path::new("r").into(), yaml.as_bytes());
+        let shared = Shared {
+            policy: Policy::new(FailurePolicy::Local, parse_limit("2/1h").ok(), false),
+            catalog: Arc::default(),
+            memory: MemoryStore::new(10_000, Clock::Manual(AtomicU64::new(1).into())),
+            ledger: Ledger::default(),
+        };
+        Self {
+            limiter: Limiter::new(shared.into(), redis),
+            rules: RuleSet::new(&definitions.unwrap(), None, Timestamp::UNIX_EPOCH),
+        }
+    }
+
+    async fn try_decide(&self, descriptors: Vec<Descriptor>) -> Result<Decision<'_>, Unavailable> {
+        let call = Call::new("default".into(), descriptors).unwrap();
+        self.limiter.decide(&self.rules, &call).await
+    }
+
+    async fn decide(&self, descriptors: &[&str]) -> Decision<'_> {
+        let descriptors = descriptors.iter().copied().map(descriptor).collect();
+        self.try_decide(descriptors).await.unwrap()
+    }
+
+    async fn allowed_of(&self, calls: usize, descriptors: &[&str]) -> usize {
+        let mut allowed = 0;
+        for _ in 0..calls {
+            allowed += usize::from(self.decide(descriptors).await.allowed);
+        }
+        allowed
+    }
+}
+
+/// `key=value,key=value`, then perhaps ` COST`.
+fn descriptor(text: &str) -> Descriptor {
+    let (entries, cost) = text.split_once(' ').unwrap_or((text, ""));
+    let entries = entries.split(',').filter_map(|pair| pair.split_once('='));
+    Descriptor {
+        entries: entries.map(|(key, value)| Entry::new(key, value)).collect(),
+        cost: cost.parse().ok(),
+        ..Descriptor::default()
+    }
+}
+
+fn speaker<'a>(decision: &'a Decision) -> &'a str {
+    &decision.tightest().unwrap().rule.id.name
+}
+
+fn remaining(decision: &Decision) -> u64 {
+    decision.tightest().unwrap().outcome().unwrap().remaining
+}
+
+#[tokio::test]
+async fn a_refused_call_does_not_drain_a_wider_limit() {
+    let shop = Fixture::new(
+        "
+        - {name: shop, match: [shop], rate: 6, period: 1m}
+        - {name: export, match: [export], rate: 2, period: 1m}",
+    );
+    assert_eq!(shop.allowed_of(5, &["shop=a", "export=a"]).await, 2);
+    assert_eq!(shop.allowed_of(9, &["shop=a"]).await, 4);
+}
+
+#[tokio::test]
+async fn the_longest_wait_speaks_in_either_order() {
+    let both = Fixture::new(
+        "
+        - {name: minute, match: [m], rate: 1, period: 1m}
+        - {name: hour, match: [h], rate: 1, period: 1h}",
+    );
+    assert!(both.decide(&["m=1", "h=1"]).await.allowed);
+    for descriptors in [&["m=1", "h=1"][..], &["h=1", "m=1"], &["m=1,h=1"]] {
+        let decision = both.decide(descriptors).await;
+        assert_eq!(
+            decision.tightest().unwrap().wait(),
+            Wait::For(3_600_000_000)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_bucket_that_several_descriptors_reach_is_charged_once_at_the_largest_cost() {
+    let plans = Fixture::new(
+        "
+        - {name: free, match: [key], rate: 10}
+        - {name: pro, overrides: free, match: [plan=pro], rate: 100}",
+    );
+    assert_eq!(
+        remaining(&plans.decide(&["key=a 2", "key=a,x=1 3", "key=a"]).await),
+        7
+    );
+    let mixed = plans.decide(&["key=a,plan=pro", "key=a"]).await;
+    assert_eq!((speaker(&mixed), remaining(&mixed)), ("free", 6));
+}
+
+#[tokio::test]
+async fn a_shadow_rule_changes_nothing_for_the_others() {
+    let trial = Fixture::new(
+        "
+        - {name: real, match: [key], rate: 5}
+        - {name: trial, match: [key], rate: 1, mode: shadow}
+        - {name: ban, match: [key], rate: 0, mode: shadow}",
+    );
+    assert_eq!(trial.allowed_of(4, &["key=a"]).await, 4);
+    let last = trial.decide(&["key=a"]).await;
+    assert_eq!((last.allowed, speaker(&last)), (true, "real"));
+    assert_eq!(last.verdicts.iter().filter(|v| !v.passes()).count(), 2);
+}
+
+#[tokio::test]
+async fn a_block_charges_nothing_but_an_overdraft() {
+    let blocked = Fixture::new(
+        "
+        - {name: calls, match: [key], rate: 10}
+        - {name: tokens, match: [model], rate: 100, overdraft: true}
+        - {name: ban, match: [banned], rate: 5, burst: 0}",
+    );
+    let decision = blocked.decide(&["key=a", "model=m 30", "banned=1"]).await;
+    assert_eq!((decision.allowed, speaker(&decision)), (false, "ban"));
+    assert_eq!(remaining(&blocked.decide(&["key=a 0"]).await), 10);
+    assert_eq!(remaining(&blocked.decide(&["model=m 0"]).await), 70);
+}
+
+#[tokio::test]
+async fn a_callers_limit_replaces_the_rules_but_lifts_no_block() {
+    let fixture = Fixture::new(
+        "
+        - {name: one, match: [key], rate: 1}
+        - {name: ban, match: [key=eve], rate: 0}",
+    );
+    let with_limit = |text| Descriptor {
+        limit: parse_limit("50/1s").ok(),
+        ..descriptor(text)
+    };
+    let decision = fixture.try_decide(vec![with_limit("key=a")]).await.unwrap();
+    assert_eq!(remaining(&decision), 49);
+    assert_eq!(fixture.allowed_of(2, &["key=a"]).await, 1);
+    assert!(
+        !fixture
+            .try_decide(vec![with_limit("key=eve")])
+            .await
+            .unwrap()
+            .allowed
+    );
+}
+
+#[tokio::test]
+async fn the_default_limit_covers_route_and_key_calls_that_no_enforcing_rule_matches() {
+    let Fixture { limiter, rules } =
+        Fixture::new(" [{name: s, match: [key], rate: 9, mode: shadow}]");
+    let allowed = async |route: &str, attributes| {
+        let call = Call::route_and_key(
+            String::new(),
+            route.into(),
+            "k".into(),
+            descriptor(attributes),
+        );
+        limiter
+            .decide(&rules, &call.unwrap())
+            .await
+            .unwrap()
+            .allowed
+    };
+    assert!(allowed("a", "x=1").await && allowed("a", "x=2").await);
+    assert!(!allowed("a", "x=3").await);
+    assert!(allowed("b", "").await);
+}
+
+#[tokio::test]
+async fn in_an_outage_the_strictest_policy_of_a_calls_rules_decides() {
+    let outage = Fixture::in_an_outage(
+        "
+        - {name: allow, match: [allow], rate: 1, on_failure: allow}
+        - {name: local, match: [local], rate: 1}
+        - {name: error, match: [error], rate: 1, on_failure: error}
+        - {name: deny, match: [deny], rate: 1, on_failure: deny}
+        - {name: trial, match: [trial], rate: 1, on_failure: deny, mode: shadow}
+        - {name: ban, match: [ban], rate: 0}",
+    );
+    assert_eq!(outage.allowed_of(3, &["allow=1,trial=1"]).await, 3);
+    assert_eq!(outage.allowed_of(3, &["allow=1,local=1"]).await, 1);
+    let error = outage.try_decide(vec![descriptor("local=2,error=1")]).await;
+    assert_eq!(error.unwrap_err(), Unavailable::Redis);
+    let denied = outage.decide(&["error=1,deny=1"]).await;
+    assert!(!denied.allowed && denied.degraded);
+    let blocked = outage.decide(&["error=1,ban=1"]).await;
+    assert!(!blocked.allowed && !blocked.degraded);
+}

@@ -1,0 +1,35 @@
+//! Rules: as written ([`RuleSpec`]), validated ([`Rule`]), and indexed for matching ([`RuleSet`]).
+//! Nothing here does I/O or reads a clock.
+
+mod compile;
+mod index;
+mod keyword;
+mod naming;
+mod pattern;
+mod rule;
+mod set;
+mod spec;
+mod term;
+
+pub use compile::{Rejection, RuleError};
+pub use rule::{Effect, Rule, RuleId};
+pub use set::RuleSet;
+pub use spec::{DEFAULT_DOMAIN, Definition, FailurePolicy, Mode, Origin, RuleSpec};
+pub use term::{Term, TermError};
+
+/// One fact about a request. Callers choose both parts, and neither need be UTF-8.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Entry {
+    pub key: Vec<u8>,
+    pub value: Vec<u8>,
+}
+
+impl Entry {
+    pub fn new(key: impl Into<Vec<u8>>, value: impl Into<Vec<u8>>) -> Self {
+        let (key, value) = (key.into(), value.into());
+        Self { key, value }
+    }
+}
+
+#[cfg(test)]
+mod tests;

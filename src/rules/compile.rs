@@ -1,0 +1,312 @@
+//! Validates rules, and links each override to the root of its chain.
+//!
+//! An invalid rule is reported, and its last good version stands in for it.
+
+use std::cmp::Reverse;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashMapExt};
+use jiff::Timestamp;
+
+use super::naming::BucketNamer;
+use super::rule::Written;
+use super::term::Test;
+use super::{Definition, Effect, Mode, Origin, Rule, RuleId, RuleSpec, Term, TermError};
+use crate::bucket::{LimitError, MAX_TOKENS, Period, Role};
+
+const MAX_NAME: usize = 128;
+const MAX_DOMAIN: usize = 512;
+const MAX_TERMS: usize = 64;
+const MAX_CHAIN: usize = 16;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RuleError {
+    /// Envoy puts the name in a header without escaping it.
+    #[error("`name` must be 1 to {MAX_NAME} letters, digits or any of _ - . : / @ +")]
+    Name,
+    #[error("`domain` must be 1 to {MAX_DOMAIN} bytes, with no control characters")]
+    Domain,
+    #[error("`match` and `per` may each have {MAX_TERMS} items at most")]
+    TooManyTerms,
+    #[error("bad term {0:?} in `match`: {1}")]
+    Term(String, TermError),
+    #[error("`per` takes entry keys, not {0:?}")]
+    Per(String),
+    #[error("`rate` is required, unless the rule is `unlimited`")]
+    NoRate,
+    #[error("an `unlimited` rule cannot have `rate` or `burst`")]
+    UnlimitedWithRate,
+    #[error("`{0}` may be 10^12 at most")]
+    TooLarge(&'static str),
+    #[error(transparent)]
+    Limit(#[from] LimitError),
+    #[error("it overrides {0:?}, but its domain has no valid rule of that name")]
+    NoSuchRule(String),
+    #[error("its chain of overrides runs in a circle, or is more than {MAX_CHAIN} long")]
+    Circle,
+    #[error("its name is already used at {0}")]
+    NameTaken(Origin),
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}: rule {:?}: {error}", definition.origin, definition.spec.name)]
+pub struct Rejection {
+    pub definition: Arc<Definition>,
+    pub error: RuleError,
+}
+
+#[derive(Default)]
+pub(super) struct Compiled {
+    /// The active rules. Within a family, the one that wins comes first.
+    pub rules: Vec<Rule>,
+    /// Every valid rule, active or not, and the stand-ins.
+    pub accepted: Vec<Arc<Definition>>,
+    pub rejected: Vec<Rejection>,
+}
+
+type Name<'a> = (&'a str, &'a str);
+
+fn name_of(definition: &Definition) -> Name<'_> {
+    (definition.spec.domain(), &definition.spec.name)
+}
+
+/// A rule that is valid on its own.
+struct Draft<'a> {
+    definition: &'a Arc<Definition>,
+    terms: Arc<[Term]>,
+    per: Arc<[String]>,
+}
+
+pub(super) fn compile(
+    definitions: &[Arc<Definition>],
+    last_good: &[Arc<Definition>],
+    now: Timestamp,
+) -> Compiled {
+    let mut compiled = Compiled::default();
+    let mut reject = |definition: &Arc<Definition>, error| {
+        let definition = definition.clone();
+        compiled.rejected.push(Rejection { definition, error });
+    };
+    let by_name = std::cell::LazyCell::new(|| -> HashMap<_, _> {
+        last_good.iter().map(|old| (name_of(old), old)).collect()
+    });
+    let last_good = |definition: &Definition| by_name.get(&name_of(definition)).copied();
+    let stand_in = |definition: &Definition| Draft::new(last_good(definition)?).ok();
+
+    let mut drafts = Drafts::default();
+    for definition in without_duplicates(definitions, last_good, &mut reject) {
+        let draft = Draft::new(definition).map_err(|error| reject(definition, error));
+        drafts.extend(draft.ok().or_else(|| stand_in(definition)));
+    }
+
+    // A rule's stand-in may mend the overrides that hang on it, so parents are settled first.
+    let mut order: Vec<usize> = (0..drafts.all.len()).collect();
+    order.sort_by_cached_key(|&at| drafts.depth(at));
+    let mut ranked = Vec::with_capacity(order.len());
+    for at in order {
+        let definition = drafts.all[at].definition;
+        let linked = drafts.link(at, now).or_else(|error| {
+            reject(definition, error);
+            drafts.all[at] = stand_in(definition).ok_or(())?;
+            drafts.link(at, now).map_err(drop)
+        });
+        match linked {
+            Ok(rule) => {
+                compiled.accepted.push(drafts.all[at].definition.clone());
+                ranked.extend(rule);
+            }
+            Err(()) => drop(drafts.places.remove(&name_of(definition))),
+        }
+    }
+    ranked.sort_unstable_by(|(a, a_rule), (b, b_rule)| {
+        a.cmp(b).then_with(|| a_rule.id.name.cmp(&b_rule.id.name))
+    });
+    compiled.rules = ranked.into_iter().map(|(_, rule)| *rule).collect();
+    compiled
+}
+
+/// Of two rules with one name, the one that was serving stays, or else the first.
+fn without_duplicates<'a>(
+    definitions: &'a [Arc<Definition>],
+    last_good: impl Fn(&'a Definition) -> Option<&'a Arc<Definition>>,
+    reject: &mut impl FnMut(&Arc<Definition>, RuleError),
+) -> Vec<&'a Arc<Definition>> {
+    let mut places = HashMap::with_capacity(definitions.len());
+    let mut kept: Vec<&Arc<Definition>> = Vec::with_capacity(definitions.len());
+    for mut definition in definitions {
+        match places.entry(name_of(definition)) {
+            Entry::Vacant(place) => {
+                place.insert(kept.len());
+                kept.push(definition);
+            }
+            Entry::Occupied(place) => {
+                let first = &mut kept[*place.get()];
+                let served = last_good(definition);
+                let serves =
+                    |d: &Definition| served.is_some_and(|s| s.origin.same_source(&d.origin));
+                if serves(definition) && !serves(first) {
+                    std::mem::swap(first, &mut definition);
+                }
+                reject(definition, RuleError::NameTaken(first.origin.clone()));
+            }
+        }
+    }
+    kept
+}
+
+impl<'a> Draft<'a> {
+    fn new(definition: &'a Arc<Definition>) -> Result<Self, RuleError> {
+        let spec = &definition.spec;
+        check_fields(spec)?;
+        let term = |text: &String| text.parse().map_err(|e| RuleError::Term(text.clone(), e));
+        let terms: Arc<[Term]> = spec.terms.iter().map(term).collect::<Result<_, _>>()?;
+        let mut per: Vec<String> = match &spec.per {
+            Some(keys) => keys.iter().map(|key| key.trim().to_owned()).collect(),
+            None => terms.iter().map(|term| term.key().to_owned()).collect(),
+        };
+        if let Some(key) = per.iter().find(|k| k.is_empty() || k.contains(['=', '~'])) {
+            return Err(RuleError::Per(key.clone()));
+        }
+        per.sort_unstable();
+        per.dedup();
+        Ok(Self {
+            definition,
+            terms,
+            per: per.into(),
+        })
+    }
+
+    fn spec(&self) -> &'a RuleSpec {
+        &self.definition.spec
+    }
+}
+
+fn check_fields(spec: &RuleSpec) -> Result<(), RuleError> {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "_-.:/@+".contains(c);
+    if !(1..=MAX_NAME).contains(&spec.name.len()) || !spec.name.chars().all(plain) {
+        return Err(RuleError::Name);
+    }
+    if !(1..=MAX_DOMAIN).contains(&spec.domain().len()) || spec.domain().contains(char::is_control)
+    {
+        return Err(RuleError::Domain);
+    }
+    if spec.terms.len().max(spec.per.as_ref().map_or(0, Vec::len)) > MAX_TERMS {
+        return Err(RuleError::TooManyTerms);
+    }
+    for (field, tokens) in [
+        ("rate", spec.rate),
+        ("burst", spec.burst),
+        ("cost", spec.cost),
+    ] {
+        if tokens > Some(MAX_TOKENS) {
+            return Err(RuleError::TooLarge(field));
+        }
+    }
+    match (spec.unlimited, spec.rate, spec.burst) {
+        (false, None, _) => Err(RuleError::NoRate),
+        (true, Some(_), _) | (true, _, Some(_)) => Err(RuleError::UnlimitedWithRate),
+        _ => Ok(()),
+    }
+}
+
+#[derive(Default)]
+struct Drafts<'a> {
+    all: Vec<Draft<'a>>,
+    places: HashMap<Name<'a>, usize>,
+}
+
+/// Sorts a family together, winner first: deepest, then most exact terms, then narrowest.
+type Rank = (u32, Reverse<(usize, usize, usize)>);
+
+impl<'a> Drafts<'a> {
+    fn extend(&mut self, draft: Option<Draft<'a>>) {
+        if let Some(draft) = draft {
+            self.places
+                .insert(name_of(draft.definition), self.all.len());
+            self.all.push(draft);
+        }
+    }
+
+    /// The place of the rule at the root of the chain, and how many overrides lead there.
+    fn root_of(&self, mut at: usize) -> Result<(usize, usize), RuleError> {
+        for depth in 0..=MAX_CHAIN {
+            match self.parent_of(at) {
+                Some(parent) => at = parent?,
+                None => return Ok((at, depth)),
+            }
+        }
+        Err(RuleError::Circle)
+    }
+
+    /// How many rules lie above this one, whether or not its chain ends in a root.
+    fn depth(&self, at: usize) -> usize {
+        let chain = std::iter::successors(Some(at), |&at| self.parent_of(at)?.ok());
+        chain.take(MAX_CHAIN + 2).count()
+    }
+
+    fn parent_of(&self, at: usize) -> Option<Result<usize, RuleError>> {
+        let spec = self.all[at].spec();
+        let parent = spec.overrides.as_ref()?;
+        let place = self.places.get(&(spec.domain(), parent.as_str())).copied();
+        Some(place.ok_or_else(|| RuleError::NoSuchRule(parent.clone())))
+    }
+
+    /// `None` for a valid rule that is not active, or whose root is not.
+    fn link(&self, at: usize, now: Timestamp) -> Result<Option<(Rank, Box<Rule>)>, RuleError> {
+        let (root_at, depth) = self.root_of(at)?;
+        let (draft, root) = (&self.all[at], &self.all[root_at]);
+        let (spec, inherited) = (draft.spec(), root.spec());
+        let effect = effect(spec, inherited)?;
+        if !spec.is_active(now) || !inherited.is_active(now) {
+            return Ok(None);
+        }
+
+        // A shadow override displaces nothing, and has buckets of its own.
+        let shadow = spec.mode == Mode::Shadow;
+        let family = if shadow { at } else { root_at };
+        let namer = match &effect {
+            Effect::Limit(limit) => {
+                let per = if spec.per.is_some() { draft } else { root }.per.clone();
+                let owner = &self.all[family].spec().name;
+                let terms = root.terms.clone();
+                Some(BucketNamer::new(spec.domain(), owner, limit, per, terms))
+            }
+            Effect::Block(_) | Effect::Unlimited => None,
+        };
+        let rule = Rule {
+            id: RuleId::new(spec.domain(), &spec.name),
+            effect,
+            role: if shadow { Role::Shadow } else { Role::Enforce },
+            cost: spec.cost.or(inherited.cost).unwrap_or(1),
+            on_failure: spec.on_failure.or(inherited.on_failure),
+            written: Some(Written {
+                definition: draft.definition.clone(),
+                terms: draft.terms.clone(),
+                root_terms: (depth > 0).then(|| root.terms.clone()),
+                family: family as u32,
+                namer,
+            }),
+        };
+        let exact = draft
+            .terms
+            .iter()
+            .filter(|t| matches!(t.test, Test::Exact(_)));
+        let narrowness = draft.terms.iter().map(Term::narrowness).sum();
+        let rank = (family as u32, Reverse((depth, exact.count(), narrowness)));
+        Ok(Some((rank, rule.into())))
+    }
+}
+
+fn effect(spec: &RuleSpec, root: &RuleSpec) -> Result<Effect, LimitError> {
+    let period = spec.period.or(root.period).unwrap_or(Period::SECOND);
+    let Some(rate) = spec.rate else {
+        return Ok(Effect::Unlimited);
+    };
+    let algorithm = spec.algorithm.or(root.algorithm).unwrap_or_default();
+    let overdraft = spec.overdraft.or(root.overdraft).unwrap_or(false);
+    Ok(match Effect::new(algorithm, rate, period, spec.burst)? {
+        Effect::Limit(limit) => Effect::Limit(limit.with_overdraft(overdraft)),
+        other => other,
+    })
+}

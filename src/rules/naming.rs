@@ -1,0 +1,116 @@
+//! Which bucket a descriptor falls in.
+//!
+//! Callers choose the values, so the name is a BLAKE3 digest of parts that each carry their length:
+//! no two buckets meet, and no address or API key shows in the store. Changing what is hashed
+//! empties every bucket, and needs a new format version in the Redis key.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Entry, Term};
+use crate::bucket::{Algorithm, BucketId, Limit};
+
+/// Names the buckets of one rule and of the overrides that share them.
+#[derive(Clone, Debug)]
+pub(super) struct BucketNamer {
+    seed: [u8; 32],
+    per: Arc<[String]>,
+    /// The terms of the rule that owns the buckets.
+    terms: Arc<[Term]>,
+}
+
+#[derive(Default)]
+struct Parts(SmallVec<[u8; 128]>);
+
+impl Parts {
+    /// Rate and burst play no part, so that an edit keeps what was used.
+    fn of_limit(domain: &str, owner: &str, limit: &Limit) -> Self {
+        let mut parts = Self::default();
+        for text in [domain, owner, limit.algorithm().as_str()] {
+            parts.text(text);
+        }
+        if limit.algorithm() != Algorithm::TokenBucket {
+            parts.text(limit.period().micros().to_le_bytes());
+            parts.number(limit.period().months().into());
+        }
+        parts
+    }
+
+    fn number(&mut self, number: usize) {
+        self.0.extend_from_slice(&(number as u32).to_le_bytes());
+    }
+
+    fn text(&mut self, text: impl AsRef<[u8]>) {
+        self.number(text.as_ref().len());
+        self.0.extend_from_slice(text.as_ref());
+    }
+}
+
+impl BucketNamer {
+    /// `per` is sorted.
+    pub fn new(
+        domain: &str,
+        owner: &str,
+        limit: &Limit,
+        per: Arc<[String]>,
+        terms: Arc<[Term]>,
+    ) -> Self {
+        let mut parts = Parts::of_limit(domain, owner, limit);
+        per.iter().for_each(|key| parts.text(key));
+        let seed = blake3::hash(&parts.0).into();
+        Self { seed, per, terms }
+    }
+
+    pub fn per(&self) -> &[String] {
+        &self.per
+    }
+
+    /// Descriptors that lack a `per` key share one bucket, so leaving it out gains nothing.
+    pub fn bucket(&self, entries: &[Entry]) -> BucketId {
+        let mut parts = Parts::default();
+        for key in self.per.iter() {
+            let values = self.values(key, entries);
+            parts.number(values.len());
+            values.iter().for_each(|value| parts.text(value));
+        }
+        bucket_id(blake3::keyed_hash(&self.seed, &parts.0))
+    }
+
+    /// Where a key repeats, the values that the rule asked for count, in any order.
+    fn values<'a>(&self, key: &str, entries: &'a [Entry]) -> SmallVec<[&'a [u8]; 2]> {
+        let of_key = entries.iter().filter(|entry| entry.key == key.as_bytes());
+        let mut values: SmallVec<[_; 2]> = of_key.map(|entry| entry.value.as_slice()).collect();
+        if values.len() > 1 {
+            let terms = || self.terms.iter().filter(|term| term.key() == key);
+            if terms().next().is_some() {
+                values.retain(|value| terms().any(|term| term.accepts(value)));
+            }
+            values.sort_unstable();
+            values.dedup();
+        }
+        values
+    }
+}
+
+/// The bucket of a limit that no rule states: one for each domain and set of entries.
+pub(super) fn bucket_of_all(
+    domain: &str,
+    owner: &str,
+    limit: &Limit,
+    entries: &[Entry],
+) -> BucketId {
+    let mut entries: SmallVec<[_; 4]> = entries.iter().collect();
+    entries.sort_unstable();
+    let mut parts = Parts::of_limit(domain, owner, limit);
+    for entry in entries {
+        parts.text(&entry.key);
+        parts.text(&entry.value);
+    }
+    bucket_id(blake3::hash(&parts.0))
+}
+
+fn bucket_id(digest: blake3::Hash) -> BucketId {
+    let (halves, _) = digest.as_bytes().as_chunks();
+    BucketId(u128::from_be_bytes(halves[0]))
+}

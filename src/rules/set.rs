@@ -1,0 +1,85 @@
+//! A snapshot of all rules, and which of them apply to a descriptor.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use jiff::Timestamp;
+use smallvec::SmallVec;
+
+use super::compile::{Compiled, compile};
+use super::index::Index;
+use super::{Definition, Effect, Entry, Rejection, Rule};
+
+/// Never changes once built. A reload builds another and swaps it in whole.
+pub struct RuleSet {
+    compiled: Compiled,
+    domains: HashMap<String, Index>,
+    next_expiry: Option<Timestamp>,
+}
+
+pub type Rules<'a> = SmallVec<[&'a Rule; 4]>;
+
+impl RuleSet {
+    /// Where a rule is invalid, its version in `previous` stands in.
+    pub fn new(definitions: &[Arc<Definition>], previous: Option<&Self>, now: Timestamp) -> Self {
+        let compiled = compile(definitions, previous.map_or(&[], Self::accepted), now);
+        let mut by_domain = HashMap::<&str, Vec<_>>::default();
+        for (number, rule) in (0..).zip(&compiled.rules) {
+            let rules = by_domain.entry(&rule.id.domain).or_default();
+            rules.push((number, rule));
+        }
+        let index = |(domain, rules): (&str, Vec<(u32, &Rule)>)| {
+            let terms = rules.iter().map(|(number, rule)| (*number, rule.terms()));
+            (domain.to_owned(), Index::new(terms))
+        };
+        let expiries = compiled.accepted.iter().filter_map(|d| d.spec.expires_at);
+        Self {
+            domains: by_domain.into_iter().map(index).collect(),
+            next_expiry: expiries.filter(|&end| end > now).min(),
+            compiled,
+        }
+    }
+
+    /// The rules that are neither off nor expired.
+    pub fn active(&self) -> &[Rule] {
+        &self.compiled.rules
+    }
+
+    /// Every valid rule, active or not. An invalid one appears as its last good version, if any.
+    pub fn accepted(&self) -> &[Arc<Definition>] {
+        &self.compiled.accepted
+    }
+
+    pub fn rejected(&self) -> &[Rejection] {
+        &self.compiled.rejected
+    }
+
+    /// When this snapshot must be built again, because a rule ends.
+    pub fn next_expiry(&self) -> Option<Timestamp> {
+        self.next_expiry
+    }
+
+    /// The rules whose terms all hold, before overrides and exemptions displace any.
+    pub fn matching(&self, domain: &str, entries: &[Entry]) -> Rules<'_> {
+        let Some(index) = self.domains.get(domain) else {
+            return Rules::new();
+        };
+        let numbers = index.matches(entries);
+        numbers
+            .iter()
+            .map(|&n| &self.active()[n as usize])
+            .collect()
+    }
+
+    /// The rules that decide a descriptor.
+    pub fn applying(&self, domain: &str, entries: &[Entry]) -> Rules<'_> {
+        let mut rules = self.matching(domain, entries);
+        if rules.len() > 1 {
+            rules.dedup_by_key(|rule| rule.written.as_ref().map(|written| written.family));
+            if rules.iter().any(|rule| rule.exempts()) {
+                rules.retain(|rule| !matches!(rule.effect, Effect::Limit(_)));
+            }
+        }
+        rules
+    }
+}

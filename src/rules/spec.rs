@@ -1,0 +1,128 @@
+//! A rule as people write it. YAML, SQL, the CLI and the admin API all have these fields.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::keyword::keywords;
+use crate::bucket::{Algorithm, Period};
+
+pub const DEFAULT_DOMAIN: &str = "default";
+
+/// An absent field takes its default or, in an override, the value of the rule at the root.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RuleSpec {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub domain: Option<String>,
+    pub name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overrides: Option<String>,
+    #[serde(rename = "match", deserialize_with = "stated_list")]
+    pub terms: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub period: Option<Period>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub burst: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub algorithm: Option<Algorithm>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub per: Option<Vec<String>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mode: Mode,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unlimited: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overdraft: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_failure: Option<FailurePolicy>,
+    /// From then on the rule is as if `off`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Timestamp>,
+}
+
+impl RuleSpec {
+    pub fn domain(&self) -> &str {
+        self.domain.as_deref().unwrap_or(DEFAULT_DOMAIN)
+    }
+
+    pub fn is_active(&self, now: Timestamp) -> bool {
+        self.mode != Mode::Off && self.expires_at.is_none_or(|end| now < end)
+    }
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// A `match:` left blank must not read as `[]`, which matches every call.
+fn stated_list<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let blank = "`match` is blank: list its terms, or write [] to match every call";
+    Option::deserialize(from)?.ok_or_else(|| serde::de::Error::custom(blank))
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    #[default]
+    Enforce,
+    /// Counts and reports, but changes no answer.
+    Shadow,
+    Off,
+}
+
+/// What a call gets when Redis gives no answer. Among a call's rules the greatest wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FailurePolicy {
+    Allow,
+    /// Limit from this replica's memory.
+    Local,
+    Error,
+    Deny,
+}
+
+keywords!(Mode { Enforce => "enforce", Shadow => "shadow", Off => "off" });
+keywords!(FailurePolicy { Local => "local", Allow => "allow", Deny => "deny", Error => "error" });
+keywords!(Algorithm {
+    TokenBucket => "token_bucket",
+    FixedWindow => "fixed_window",
+    SlidingWindow => "sliding_window",
+});
+
+/// A rule, and where it was written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Definition {
+    pub spec: RuleSpec,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Postgres,
+    File { path: Arc<Path>, line: u64 },
+}
+
+impl Origin {
+    /// Whether both are the same file or table, whatever the line.
+    pub(super) fn same_source(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::File { path, .. }, Self::File { path: other, .. }) => path == other,
+            _ => self == other,
+        }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Postgres => f.write_str("Postgres"),
+            Self::File { path, line } => write!(f, "{}:{line}", path.display()),
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The life of a connection on any port: its cap, TLS, HTTP limits, retirement and shutdown.
+
+use std::error::Error;
+use std::hash::{BuildHasher, RandomState};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::body::{Body, Incoming};
+use hyper::service::Service;
+use hyper::{Request, Response};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Settings;
+use super::listener::{Accepted, Listener};
+use super::tls::Tls;
+
+/// As many as Envoy puts on one connection.
+const MAX_STREAMS: u32 = 1024;
+/// Envoy resets each call that times out. At h2's default of 20, a short stall of this process
+/// would look like an attack and cost Envoy its connection.
+const MAX_PENDING_RESETS: usize = 16 * MAX_STREAMS as usize;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const PING_INTERVAL: Duration = Duration::from_secs(60);
+/// For calls in flight on a connection that has been asked to close.
+const CLOSING_GRACE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Protocol {
+    Http2,
+    Any,
+}
+
+/// A set of connections under one cap, which close together.
+#[derive(Clone)]
+pub(super) struct Connections {
+    slots: Arc<Semaphore>,
+    cap: u32,
+    max_age: Duration,
+    closing: CancellationToken,
+}
+
+/// A connection that has a slot and is yet to be served.
+pub(super) struct Connection {
+    socket: Accepted,
+    tls: Option<Tls>,
+    max_age: Duration,
+    closing: CancellationToken,
+    _slot: OwnedSemaphorePermit,
+}
+
+impl Connections {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            slots: Semaphore::new(settings.max_connections as usize).into(),
+            cap: settings.max_connections,
+            max_age: settings.max_connection_age,
+            closing: CancellationToken::new(),
+        }
+    }
+
+    /// Accepts in the background, and hands each connection to `serve`, until [`Self::close`].
+    pub fn accept(
+        &self,
+        listener: Listener,
+        tls: Option<Tls>,
+        mut serve: impl FnMut(Connection) + Send + 'static,
+    ) {
+        let this = self.clone();
+        tokio::spawn(async move {
+            while let Some(socket) = this.closing.run_until_cancelled(listener.accept()).await {
+                let Ok(slot) = this.slots.clone().try_acquire_owned() else {
+                    metrics::counter!("rategate_overload_total", "bound" => "connections")
+                        .increment(1);
+                    continue;
+                };
+                // Up to a tenth younger, so that connections made together do not end together.
+                let jitter = (RandomState::new().hash_one(()) % 100) as u32;
+                serve(Connection {
+                    socket,
+                    tls: tls.clone(),
+                    max_age: this.max_age - this.max_age / 1000 * jitter,
+                    closing: this.closing.child_token(),
+                    _slot: slot,
+                });
+            }
+        });
+    }
+
+    /// Serves `router` on the current thread.
+    pub fn serve_here(&self, listener: Listener, router: axum::Router, tls: Option<Tls>) {
+        let service = TowerToHyperService::new(router);
+        self.accept(listener, tls, move |connection| {
+            tokio::spawn(connection.serve(service.clone(), Protocol::Any));
+        });
+    }
+
+    pub fn open(&self) -> usize {
+        self.cap as usize - self.slots.available_permits()
+    }
+
+    /// Stops accepting, and waits for the calls in flight.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        let _ = self.slots.acquire_many(self.cap).await;
+    }
+}
+
+/// What hyper needs of a service.
+pub(super) trait HttpService:
+    Service<
+        Request<Incoming>,
+        Response = Response<Self::Body>,
+        Future: Send + 'static,
+        Error: Error + Send + Sync + 'static,
+    > + Send
+{
+    type Body: Body<Data: Send, Error: Error + Send + Sync + 'static> + Send + 'static;
+}
+
+impl<S, B> HttpService for S
+where
+    S: Service<Request<Incoming>, Response = Response<B>> + Send,
+    S::Future: Send + 'static,
+    S::Error: Error + Send + Sync + 'static,
+    B: Body<Data: Send, Error: Error + Send + Sync + 'static> + Send + 'static,
+{
+    type Body = B;
+}
+
+type Served = Result<(), Box<dyn Error + Send + Sync>>;
+
+impl Connection {
+    pub async fn serve(self, service: impl HttpService, protocol: Protocol) {
+        let closing = self.closing.clone();
+        let retire = async {
+            closing.run_until_cancelled(sleep(self.max_age)).await;
+        };
+        let served = async {
+            let stream = self.socket.register()?;
+            let Some(tls) = &self.tls else {
+                return serve_http(stream, service, protocol, retire).await;
+            };
+            let stream = timeout(HANDSHAKE_TIMEOUT, tls.acceptor().accept(stream)).await??;
+            serve_http(stream, service, protocol, retire).await
+        };
+        if let Err(error) = served.await {
+            tracing::debug!(%error, "a connection ended badly");
+        }
+        drop(self._slot);
+    }
+}
+
+async fn serve_http(
+    stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
+    service: impl HttpService,
+    protocol: Protocol,
+    retire: impl Future<Output = ()>,
+) -> Served {
+    let mut http = auto::Builder::new(TokioExecutor::new());
+    http.http2()
+        .timer(TokioTimer::new())
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_pending_accept_reset_streams(MAX_PENDING_RESETS)
+        .max_local_error_reset_streams(None)
+        .keep_alive_interval(PING_INTERVAL);
+    if protocol == Protocol::Http2 {
+        http = http.http2_only();
+    }
+    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
+    tokio::select! {
+        biased;
+        served = &mut connection => return served,
+        () = retire => connection.as_mut().graceful_shutdown(),
+    }
+    timeout(CLOSING_GRACE, connection).await?
+}

@@ -1,0 +1,220 @@
+//! The metrics port: `/metrics`, `/healthz` and `/readyz`.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge};
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
+use tonic_health::ServingStatus;
+use tonic_health::server::HealthReporter;
+
+use super::connection::Connections;
+use crate::api::grpc::HEALTH_NAMES;
+use crate::limiter::Shared;
+
+/// 0.02 is Envoy's default timeout.
+const SECONDS: [f64; 13] = [
+    0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.05, 0.1, 0.25, 1.0,
+];
+const BATCH_SIZES: [f64; 8] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 128.0, 512.0];
+const COLLECT_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Whether this replica should get traffic, as `/readyz` and gRPC health both tell it.
+#[derive(Clone, Default)]
+pub(super) struct Readiness {
+    ready: Arc<AtomicBool>,
+    grpc_health: HealthReporter,
+}
+
+impl Readiness {
+    pub async fn new() -> Self {
+        let readiness = Self::default();
+        readiness.set(false).await;
+        readiness
+    }
+
+    pub async fn set(&self, ready: bool) {
+        let status = if ready {
+            ServingStatus::Serving
+        } else {
+            ServingStatus::NotServing
+        };
+        for name in HEALTH_NAMES {
+            self.grpc_health.set_service_status(name, status).await;
+        }
+        self.ready.store(ready, Ordering::Relaxed);
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(Ordering::Relaxed)
+    }
+
+    pub fn grpc_health(&self) -> HealthReporter {
+        self.grpc_health.clone()
+    }
+}
+
+pub(super) struct Monitoring {
+    prometheus: PrometheusHandle,
+    process: metrics_process::Collector,
+    shared: Arc<Shared>,
+    connections: Connections,
+    readiness: Readiness,
+}
+
+impl Monitoring {
+    /// Installs the process's metrics recorder.
+    pub fn start(
+        shared: Arc<Shared>,
+        connections: Connections,
+        readiness: Readiness,
+    ) -> anyhow::Result<Arc<Self>> {
+        let prometheus = PrometheusBuilder::new()
+            .set_buckets(&SECONDS)?
+            .set_buckets_for_metric(Matcher::Suffix("batch_size".into()), &BATCH_SIZES)?
+            .install_recorder()?;
+        let process = metrics_process::Collector::default();
+        process.describe();
+        describe();
+        let monitoring = Arc::new(Self {
+            prometheus,
+            process,
+            shared,
+            connections,
+            readiness,
+        });
+        tokio::spawn(monitoring.clone().keep_collecting());
+        Ok(monitoring)
+    }
+
+    pub fn router(self: Arc<Self>) -> Router {
+        Router::new()
+            .route("/metrics", get(scrape))
+            .route("/healthz", get("ok\n"))
+            .route("/readyz", get(readyz))
+            .with_state(self)
+    }
+
+    /// Without this, samples would pile up between scrapes.
+    async fn keep_collecting(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(COLLECT_INTERVAL).await;
+            self.shared.ledger.collect();
+            self.prometheus.run_upkeep();
+        }
+    }
+}
+
+async fn scrape(State(monitoring): State<Arc<Monitoring>>) -> impl IntoResponse {
+    let shared = &monitoring.shared;
+    shared.ledger.collect();
+    shared.catalog.update_metrics();
+    monitoring.process.collect();
+    gauge!("rategate_local_buckets").set(shared.memory.held() as f64);
+    gauge!("rategate_connections").set(monitoring.connections.open() as f64);
+    let content_type = [(
+        header::CONTENT_TYPE,
+        "text/plain; version=0.0.4; charset=utf-8",
+    )];
+    (content_type, monitoring.prometheus.render())
+}
+
+async fn readyz(State(monitoring): State<Arc<Monitoring>>) -> (StatusCode, &'static str) {
+    match monitoring.readiness.is_ready() {
+        true => (StatusCode::OK, "ok\n"),
+        false => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "loading rules, or shutting down\n",
+        ),
+    }
+}
+
+fn describe() {
+    let counters = [
+        ("rategate_decisions_total", "Decisions, by rule and result"),
+        ("rategate_calls_total", "Calls, by result"),
+        ("rategate_degraded_total", "Calls decided without Redis"),
+        (
+            "rategate_near_limit_total",
+            "Allowed calls that left a fifth of the bucket or less",
+        ),
+        (
+            "rategate_unmatched_total",
+            "Descriptors that no limit applied to",
+        ),
+        (
+            "rategate_overload_total",
+            "Calls or connections turned away, by the bound that was hit",
+        ),
+        (
+            "rategate_redis_errors_total",
+            "Failed batches and connection attempts",
+        ),
+        (
+            "rategate_local_evictions_total",
+            "Buckets in use that were dropped from memory",
+        ),
+        (
+            "rategate_rules_refresh_errors_total",
+            "Failed attempts to read a rule source",
+        ),
+    ];
+    let gauges = [
+        (
+            "rategate_build_info",
+            "Always 1, with the version as a label",
+        ),
+        (
+            "rategate_connections",
+            "Open connections to the decision ports",
+        ),
+        (
+            "rategate_redis_up",
+            "1 while every worker reaches every Redis shard",
+        ),
+        ("rategate_local_buckets", "Buckets in this process's memory"),
+        ("rategate_rules_loaded", "Active rules"),
+        (
+            "rategate_rules_rejected",
+            "Rules and files that are invalid now",
+        ),
+        (
+            "rategate_rules_refreshed_timestamp_seconds",
+            "When the stalest source was last read",
+        ),
+    ];
+    let histograms = [
+        (
+            "rategate_decision_duration_seconds",
+            "From a decoded call to its decision",
+        ),
+        (
+            "rategate_redis_duration_seconds",
+            "The round trip of one batch",
+        ),
+        ("rategate_redis_batch_size", "Calls in one batch"),
+    ];
+    for (name, help) in counters {
+        describe_counter!(name, help);
+    }
+    for (name, help) in gauges {
+        describe_gauge!(name, help);
+    }
+    for (name, help) in histograms {
+        describe_histogram!(name, help);
+    }
+
+    gauge!("rategate_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
+    // A series that starts at 0 lets `rate()` see its first event.
+    counter!("rategate_overload_total", "bound" => "connections").absolute(0);
+    counter!("rategate_overload_total", "bound" => "redis_queue").absolute(0);
+    counter!("rategate_redis_errors_total").absolute(0);
+    counter!("rategate_local_evictions_total").absolute(0);
+    counter!("rategate_rules_refresh_errors_total").absolute(0);
+}

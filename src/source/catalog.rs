@@ -1,0 +1,205 @@
+//! Adds up what the sources have read, and keeps the live snapshot.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::{ArcSwapOption, Guard};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, SetOnce};
+
+use crate::rules::{Definition, Origin, RuleSet};
+
+/// A broken import can reject thousands of rules at once.
+const MAX_LOGGED_REJECTIONS: usize = 20;
+
+#[derive(Default)]
+pub struct Catalog {
+    live: ArcSwapOption<RuleSet>,
+    sources: Mutex<Vec<Source>>,
+    changed: Notify,
+    loaded: SetOnce<()>,
+}
+
+struct Source {
+    status: SourceStatus,
+    definitions: Option<Vec<Arc<Definition>>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct SourceStatus {
+    /// Fit to show: it holds no password.
+    pub name: String,
+    /// When the source last proved to be readable, changed or not.
+    pub refreshed_at: Option<Timestamp>,
+    /// Why it cannot be read now.
+    pub error: Option<String>,
+    /// Files or rows that could not be read as rules.
+    pub unreadable: Vec<String>,
+}
+
+/// All that one source holds.
+#[derive(Default)]
+pub struct Contribution {
+    pub definitions: Vec<Arc<Definition>>,
+    pub unreadable: Vec<String>,
+}
+
+/// Invalid rules in a file, which stop the start: there is no last good version to serve.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.join("\n"))]
+pub struct BadStart(pub Vec<String>);
+
+impl Catalog {
+    /// No snapshot is built until every source added has loaded.
+    pub fn add_source(self: &Arc<Self>, name: String) -> Feed {
+        let mut sources = self.sources.lock();
+        sources.push(Source {
+            status: SourceStatus {
+                name,
+                ..SourceStatus::default()
+            },
+            definitions: None,
+        });
+        Feed {
+            catalog: self.clone(),
+            source: sources.len() - 1,
+        }
+    }
+
+    /// Takes no lock, and writes to no memory that threads share.
+    pub fn live(&self) -> Guard<Option<Arc<RuleSet>>> {
+        self.live.load()
+    }
+
+    /// Waits for the first snapshot.
+    pub async fn loaded(&self) {
+        self.loaded.wait().await;
+    }
+
+    pub fn sources(&self) -> Vec<SourceStatus> {
+        let sources = self.sources.lock();
+        sources.iter().map(|source| source.status.clone()).collect()
+    }
+
+    /// Builds a snapshot whenever a source changes or a rule expires. Returns only a bad start.
+    pub async fn keep_current(&self) -> BadStart {
+        loop {
+            if let Some(definitions) = self.definitions() {
+                let previous = self.live.load_full();
+                let build = {
+                    let previous = previous.clone();
+                    move || RuleSet::new(&definitions, previous.as_deref(), Timestamp::now())
+                };
+                let rules = tokio::task::spawn_blocking(build).await;
+                let rules = rules.expect("building a snapshot does not panic");
+                if previous.is_none()
+                    && let Some(bad_start) = bad_start(&rules)
+                {
+                    return bad_start;
+                }
+                log_reload(&rules, previous.as_deref());
+                self.live.store(Some(rules.into()));
+                let _ = self.loaded.set(());
+            }
+            let _ = tokio::time::timeout(self.time_to_next_expiry(), self.changed.notified()).await;
+        }
+    }
+
+    fn definitions(&self) -> Option<Vec<Arc<Definition>>> {
+        let sources = self.sources.lock();
+        let each = sources.iter().map(|source| source.definitions.as_deref());
+        Some(each.collect::<Option<Vec<_>>>()?.concat())
+    }
+
+    fn time_to_next_expiry(&self) -> Duration {
+        let expiry = self.live().as_ref().and_then(|rules| rules.next_expiry());
+        expiry.map_or(Duration::MAX, |expiry| {
+            let left = Timestamp::now().duration_until(expiry);
+            left.try_into().unwrap_or_default()
+        })
+    }
+
+    /// Sets the gauges that describe the rules. Called before each scrape.
+    pub fn update_metrics(&self) {
+        let (sources, live) = (self.sources(), self.live());
+        let unreadable: usize = sources.iter().map(|source| source.unreadable.len()).sum();
+        let (loaded, rejected) = live.as_ref().map_or((0, 0), |rules| {
+            (rules.active().len(), rules.rejected().len())
+        });
+        let stalest = sources.iter().map(|s| s.refreshed_at.unwrap_or_default());
+        let stalest = stalest.min().unwrap_or_else(Timestamp::now);
+        metrics::gauge!("rategate_rules_loaded").set(loaded as f64);
+        metrics::gauge!("rategate_rules_rejected").set((rejected + unreadable) as f64);
+        metrics::gauge!("rategate_rules_refreshed_timestamp_seconds")
+            .set(stalest.as_duration().as_secs_f64());
+    }
+}
+
+fn bad_start(rules: &RuleSet) -> Option<BadStart> {
+    let in_files = rules.rejected().iter();
+    let in_files = in_files.filter(|r| matches!(r.definition.origin, Origin::File { .. }));
+    let problems: Vec<_> = in_files.map(ToString::to_string).collect();
+    (!problems.is_empty()).then_some(BadStart(problems))
+}
+
+fn log_reload(rules: &RuleSet, previous: Option<&RuleSet>) {
+    for rejection in rules.rejected().iter().take(MAX_LOGGED_REJECTIONS) {
+        tracing::error!("rule rejected; its last good version, if any, serves: {rejection}");
+    }
+    let (active, rejected) = (rules.active().len(), rules.rejected().len());
+    match previous {
+        Some(_) => tracing::info!(active, rejected, "rules reloaded"),
+        None => tracing::debug!(active, rejected, "rules loaded"),
+    }
+}
+
+/// A source's way into the catalog.
+pub struct Feed {
+    catalog: Arc<Catalog>,
+    source: usize,
+}
+
+impl Feed {
+    /// Replaces what this source holds.
+    pub fn loaded(&self, contribution: Contribution) {
+        self.unchanged();
+        let mut sources = self.catalog.sources.lock();
+        let source = &mut sources[self.source];
+        let known = &source.status.unreadable;
+        let new = contribution
+            .unreadable
+            .iter()
+            .filter(|p| !known.contains(p));
+        for problem in new.take(MAX_LOGGED_REJECTIONS) {
+            tracing::error!("cannot read rules; the last good ones, if any, serve: {problem}");
+        }
+        source.status.unreadable = contribution.unreadable;
+        source.definitions = Some(contribution.definitions);
+        self.catalog.changed.notify_one();
+    }
+
+    /// The source was read, and holds what it held.
+    pub fn unchanged(&self) {
+        let status = &mut self.catalog.sources.lock()[self.source].status;
+        status.refreshed_at = Some(Timestamp::now());
+        if status.error.take().is_some() {
+            tracing::info!("{} can be read again", status.name);
+        }
+    }
+
+    /// The source cannot be read. Its last good rules go on serving.
+    pub fn failed(&self, error: &dyn std::fmt::Display) {
+        metrics::counter!("rategate_rules_refresh_errors_total").increment(1);
+        let status = &mut self.catalog.sources.lock()[self.source].status;
+        let error = error.to_string();
+        if status.error.as_ref() != Some(&error) {
+            tracing::warn!(
+                error,
+                "cannot read rules from {}; trying again",
+                status.name
+            );
+        }
+        status.error = Some(error);
+    }
+}

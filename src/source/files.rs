@@ -1,0 +1,167 @@
+//! Rules from a YAML file or a folder of them, reloaded on change.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use notify::{RecommendedWatcher, RecursiveMode, Watcher};
+use tokio::sync::Notify;
+use walkdir::WalkDir;
+
+use super::yaml::{self, FileError, MAX_FILE_BYTES};
+use super::{BadStart, Contribution, Feed};
+use crate::rules::Definition;
+
+/// An editor saves in several steps, and the state between them is not worth reading.
+const SETTLE: Duration = Duration::from_millis(100);
+
+pub struct Files {
+    root: PathBuf,
+    known: BTreeMap<Arc<Path>, File>,
+}
+
+#[derive(Default)]
+struct File {
+    digest: Option<blake3::Hash>,
+    last_good: Vec<Arc<Definition>>,
+    problem: Option<String>,
+}
+
+impl Files {
+    /// Reads `root` for the first time, when every file must be readable.
+    pub fn open(root: &Path) -> Result<Self, BadStart> {
+        let mut files = Self {
+            root: root.to_owned(),
+            known: BTreeMap::new(),
+        };
+        files.refresh().map_err(|e| BadStart(vec![e.to_string()]))?;
+        let problems = files.contribution().unreadable;
+        match problems.is_empty() {
+            true => Ok(files),
+            false => Err(BadStart(problems)),
+        }
+    }
+
+    pub fn contribution(&self) -> Contribution {
+        let files = || self.known.values();
+        Contribution {
+            definitions: files().flat_map(|file| file.last_good.clone()).collect(),
+            unreadable: files().filter_map(|file| file.problem.clone()).collect(),
+        }
+    }
+
+    /// Feeds the catalog for ever: on change, and on the timer where no change is reported.
+    pub async fn watch(mut self, feed: Feed, interval: Duration) {
+        feed.loaded(self.contribution());
+        let touched = Arc::new(Notify::new());
+        let _watcher = self.watcher(touched.clone()).inspect_err(|error| {
+            tracing::warn!(%error, "cannot watch the rule files; reading them on the timer");
+        });
+        // The files may have changed before the watch began.
+        touched.notify_one();
+        loop {
+            let _ = tokio::time::timeout(interval, touched.notified()).await;
+            tokio::time::sleep(SETTLE).await;
+            let refresh = tokio::task::spawn_blocking(move || (self.refresh(), self));
+            let changed;
+            (changed, self) = refresh.await.expect("reading files does not panic");
+            match changed {
+                Ok(true) => feed.loaded(self.contribution()),
+                Ok(false) => feed.unchanged(),
+                Err(error) => feed.failed(&error),
+            }
+        }
+    }
+
+    fn watcher(&self, touched: Arc<Notify>) -> notify::Result<RecommendedWatcher> {
+        let mut watcher =
+            notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
+                // Our own reads are reported too.
+                if !event.is_ok_and(|event| event.kind.is_access()) {
+                    touched.notify_one();
+                }
+            })?;
+        // Editors and Kubernetes replace a file rather than write to it, so watch its folder.
+        let root = std::path::absolute(&self.root)?;
+        match root.parent() {
+            Some(folder) if !root.is_dir() => watcher.watch(folder, RecursiveMode::NonRecursive)?,
+            _ => watcher.watch(&root, RecursiveMode::Recursive)?,
+        }
+        Ok(watcher)
+    }
+
+    /// Whether anything changed. A file that has left the folder takes its rules with it.
+    fn refresh(&mut self) -> Result<bool, FileError> {
+        let paths =
+            list(&self.root).map_err(|e| FileError::new(&self.root.as_path().into(), None, e))?;
+        let mut changed = !self.known.keys().eq(&paths);
+        self.known
+            .retain(|path, _| paths.binary_search(path).is_ok());
+        for path in paths {
+            changed |= self.known.entry(path.clone()).or_default().refresh(&path);
+        }
+        Ok(changed)
+    }
+}
+
+impl File {
+    fn refresh(&mut self, path: &Arc<Path>) -> bool {
+        let bytes = read(path).map_err(|error| FileError::new(path, None, error));
+        let digest = bytes.as_deref().ok().map(blake3::hash);
+        if digest == self.digest && (digest.is_some() || self.problem.is_some()) {
+            return false;
+        }
+        self.digest = digest;
+        let parsed = bytes.and_then(|bytes| yaml::parse(path, &bytes));
+        self.problem = parsed.as_ref().err().map(ToString::to_string);
+        if let Ok(definitions) = parsed {
+            self.last_good = definitions;
+        }
+        true
+    }
+}
+
+/// `root` if it is a file, else the YAML files below it, sorted. Names that start with a dot are
+/// left out, such as a ConfigMap's `..data`, which holds every file a second time.
+fn list(root: &Path) -> io::Result<Vec<Arc<Path>>> {
+    if !root.metadata()?.is_dir() {
+        return Ok(vec![root.into()]);
+    }
+    let is_yaml = |path: &Path| {
+        let extension = path.extension().unwrap_or_default();
+        extension.eq_ignore_ascii_case("yaml") || extension.eq_ignore_ascii_case("yml")
+    };
+    let is_hidden = |path: &Path| {
+        let name = path.file_name().unwrap_or_default();
+        path != root && name.as_encoded_bytes().starts_with(b".")
+    };
+    let walk = WalkDir::new(root).follow_links(true).into_iter();
+    let mut paths = Vec::new();
+    for entry in walk.filter_entry(|entry| !is_hidden(entry.path())) {
+        match entry {
+            Ok(entry) if entry.file_type().is_file() && is_yaml(entry.path()) => {
+                paths.push(entry.path().into());
+            }
+            Ok(_) => {}
+            Err(error) => match error.path() {
+                // Such as an editor's lock, which is a link to nowhere.
+                Some(path) if is_hidden(path) || path.ends_with("lost+found") => {}
+                Some(path) if is_yaml(path) => paths.push(path.into()),
+                _ => return Err(error.into()),
+            },
+        }
+    }
+    paths.sort();
+    Ok(paths)
+}
+
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let file = std::fs::File::open(path)?;
+    if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other("a rule file may be 64 MiB at most"));
+    }
+    Ok(bytes)
+}

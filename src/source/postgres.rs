@@ -1,0 +1,81 @@
+//! Rules in Postgres.
+//!
+//! Every query runs inside a transaction and prepares no named statement, so that it works through
+//! PgBouncer in transaction mode.
+
+mod row;
+mod schema;
+mod watch;
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use sqlx::postgres::PgConnectOptions;
+use sqlx::{ConnectOptions, PgConnection};
+
+pub use self::schema::migrate;
+pub use self::watch::watch;
+
+/// sqlx sets no TCP keepalive, so only a timeout finds a server that has gone silent.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// `--database-url`, parsed. It holds a password, so `Display` shows only the place.
+#[derive(Clone)]
+pub struct Database(PgConnectOptions);
+
+#[derive(Debug, thiserror::Error)]
+pub enum DatabaseError {
+    #[error("it must start with postgres:// or postgresql://")]
+    Scheme,
+    #[error("Postgres gave no answer within {0:?}")]
+    Silent(Duration),
+    #[error(
+        "cannot create or update the schema `rategate`; run `rategate migrate` as a role that may: {0}"
+    )]
+    Migration(sqlx::migrate::MigrateError),
+    #[error(transparent)]
+    Sql(#[from] sqlx::Error),
+}
+
+impl Database {
+    pub async fn connect(&self) -> Result<PgConnection, DatabaseError> {
+        within(CONNECT_TIMEOUT, self.0.connect()).await
+    }
+}
+
+impl FromStr for Database {
+    type Err = DatabaseError;
+
+    fn from_str(url: &str) -> Result<Self, DatabaseError> {
+        let url = url.trim();
+        if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
+            return Err(DatabaseError::Scheme);
+        }
+        // PgBouncer refuses a client that sets `extra_float_digits`.
+        let mut options = PgConnectOptions::from_str(url)?.extra_float_digits(None);
+        if options.get_application_name().is_none() {
+            options = options.application_name("rategate");
+        }
+        Ok(Self(options.disable_statement_logging()))
+    }
+}
+
+impl std::fmt::Display for Database {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (host, port) = (self.0.get_host(), self.0.get_port());
+        let name = self.0.get_database().unwrap_or(self.0.get_username());
+        match self.0.get_socket() {
+            Some(folder) => write!(f, "Postgres at {}/{name}", folder.display()),
+            None => write!(f, "Postgres at {host}:{port}/{name}"),
+        }
+    }
+}
+
+async fn within<T, E: Into<DatabaseError>>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, DatabaseError> {
+    let done = tokio::time::timeout(limit, work).await;
+    done.map_err(|_| DatabaseError::Silent(limit))?
+        .map_err(Into::into)
+}

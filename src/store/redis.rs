@@ -1,0 +1,183 @@
+//! Buckets in Redis, shared by every replica.
+
+mod address;
+mod batch;
+mod health;
+mod key;
+mod lane;
+mod link;
+mod nodes;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use redis::{ErrorKind, RedisError, RedisResult};
+use tokio::sync::oneshot;
+
+pub use self::address::{AddressError, RedisAddress};
+pub use self::health::Health;
+use self::key::{TAG_COUNT, tag_of};
+use self::lane::Lane;
+use self::link::Link;
+use self::nodes::{CONNECT_TIMEOUT, Nodes, within};
+use super::{Access, Clock};
+use crate::bucket::{Action, Algorithm, BucketId, Charge, Limit, Outcome, Period, Role};
+
+/// One per process.
+pub struct RedisSettings {
+    pub address: RedisAddress,
+    /// Starts every key. It must not hold braces, which would take the hash tag's place.
+    pub prefix: String,
+    /// The longest wait for a batch's answer.
+    pub timeout: Duration,
+    pub clock: Clock,
+    pub health: Health,
+}
+
+/// One per worker, so that workers share no connection and no lock.
+pub struct RedisStore {
+    /// One, or in a Cluster one for each hash tag.
+    lanes: Vec<Lane>,
+}
+
+impl RedisStore {
+    /// Connects in the background, on the current runtime.
+    pub fn start(settings: &Arc<RedisSettings>) -> RedisResult<Self> {
+        let nodes = Arc::new(Nodes::new(settings.address.clone())?);
+        settings.health.publish();
+        let count = if nodes.is_cluster() { TAG_COUNT } else { 1 };
+        let lane = |tag| Lane::start(settings.clone(), nodes.clone(), tag);
+        let lanes = (0..count).map(lane).collect();
+        Ok(Self { lanes })
+    }
+
+    /// Settles one call, and gives each charge's outcome or `None` where Redis gave no answer
+    /// by `deadline`. In a Cluster each hash tag's charges are settled on their own; the caller
+    /// must [`give_back`](Self::give_back) what they took if the call as a whole is denied.
+    pub async fn charge(
+        &self,
+        charges: &[Charge],
+        access: Access,
+        deadline: Option<Instant>,
+    ) -> Vec<Option<Outcome>> {
+        let mut outcomes = vec![None; charges.len()];
+        let Some(lane) = charges.first().map(|first| self.lane_of(first)) else {
+            return outcomes;
+        };
+        if charges.iter().all(|charge| self.lane_of(charge) == lane) {
+            let answer = self.lanes[lane].submit(charges.to_vec(), access);
+            for (place, outcome) in outcomes.iter_mut().zip(answered(answer, deadline).await) {
+                *place = Some(outcome);
+            }
+        } else {
+            // Boxed, so that the usual call's future stays small.
+            Box::pin(self.charge_in_parts(charges, access, deadline, &mut outcomes)).await;
+        }
+        outcomes
+    }
+
+    async fn charge_in_parts(
+        &self,
+        charges: &[Charge],
+        access: Access,
+        deadline: Option<Instant>,
+        outcomes: &mut [Option<Outcome>],
+    ) {
+        let mut order: Vec<usize> = (0..charges.len()).collect();
+        order.sort_by_key(|&i| self.lane_of(&charges[i]));
+        let parts = order.chunk_by(|&a, &b| self.lane_of(&charges[a]) == self.lane_of(&charges[b]));
+        let answers = parts.clone().map(|part| {
+            let charge = |&i: &usize| match charges[i].role {
+                // No part can tell whether a quota in another has room.
+                Role::Quota => Charge {
+                    role: Role::Shadow,
+                    ..charges[i]
+                },
+                Role::Enforce | Role::Shadow => charges[i],
+            };
+            let lane = &self.lanes[self.lane_of(&charges[part[0]])];
+            answered(
+                lane.submit(part.iter().map(charge).collect(), access),
+                deadline,
+            )
+        });
+        for (part, answer) in parts.zip(join_all(answers).await) {
+            for (&i, outcome) in part.iter().zip(answer) {
+                outcomes[i] = Some(outcome);
+            }
+        }
+    }
+
+    /// Undoes `charge` if it took something. Nobody waits for this.
+    pub fn give_back(&self, charge: &Charge, outcome: &Outcome) {
+        if let Some(action) = outcome.undo {
+            let undo = Charge { action, ..*charge };
+            drop(self.lanes[self.lane_of(charge)].submit(vec![undo], Access::Write));
+        }
+    }
+
+    fn lane_of(&self, charge: &Charge) -> usize {
+        tag_of(charge.bucket) % self.lanes.len()
+    }
+}
+
+/// Empty if there is no answer in time.
+async fn answered(answer: oneshot::Receiver<Vec<Outcome>>, by: Option<Instant>) -> Vec<Outcome> {
+    let answer = match by {
+        Some(deadline) => tokio::time::timeout_at(deadline.into(), answer).await.ok(),
+        None => Some(answer.await),
+    };
+    answer.and_then(Result::ok).unwrap_or_default()
+}
+
+/// A Redis that answers but will not serve us: a setting to mend, where an outage would pass.
+#[derive(Debug, thiserror::Error)]
+#[error("{problem}: {cause}")]
+pub struct Refusal {
+    problem: &'static str,
+    cause: RedisError,
+}
+
+/// Runs the script once, as a call would. A Redis that is away is no refusal.
+pub async fn check_access(settings: &Arc<RedisSettings>) -> Result<(), Refusal> {
+    let Err(cause) = within(2 * CONNECT_TIMEOUT, try_script(settings)).await else {
+        return Ok(());
+    };
+    let text = cause.to_string();
+    let problem = match cause.code() {
+        _ if cause.kind() == ErrorKind::AuthenticationFailed => "Redis refuses the password",
+        Some("NOAUTH" | "WRONGPASS") => "Redis wants a valid password",
+        Some("NOPERM") => "the Redis user may not run scripts on our keys",
+        _ if text.contains("can't run this command") => "the Redis user lacks a command",
+        _ if text.contains("unknown command") => "Redis does not run scripts",
+        Some("MOVED" | "CROSSSLOT") => "this Redis is a Cluster node; use redis+cluster://",
+        _ if text.contains("cluster support disabled") => "this Redis is no Cluster; use redis://",
+        _ if text.contains("DB index") => "Redis has no such database",
+        _ if text.contains("syntax error") => "Redis 6.2 or later is needed",
+        _ if text.contains("certificate") || text.contains("Certificate") => "TLS to Redis fails",
+        _ => return Ok(()),
+    };
+    Err(Refusal { problem, cause })
+}
+
+async fn try_script(settings: &Arc<RedisSettings>) -> RedisResult<()> {
+    let nodes = Arc::new(Nodes::new(settings.address.clone())?);
+    let link = Link::open(settings, &nodes, 0).await?;
+    let limit = Limit::new(Algorithm::TokenBucket, 1, Period::SECOND, None);
+    let limit = limit.expect("one a second is a valid limit");
+    // Two hash tags show up a Cluster node that was given as a single server.
+    let buckets = if nodes.is_cluster() { 0..1 } else { 0..2 };
+    for action in [Action::Take, Action::Refund] {
+        let charge = |bucket| Charge {
+            bucket: BucketId(bucket),
+            limit,
+            cost: 1,
+            action,
+            role: Role::Shadow,
+        };
+        let charges: Vec<_> = buckets.clone().map(charge).collect();
+        link.settle(vec![&charges], Access::Write).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,168 @@
+//! A batch of calls as one run of `charge.lua`: its arguments, and its reply.
+
+use std::sync::LazyLock;
+
+use foldhash::{HashMap, HashMapExt};
+use redis::{Cmd, ErrorKind, RedisResult, Script, Value};
+use rmp::encode::{ByteBuf, write_array_len, write_bool, write_uint};
+
+use super::key::KeyWriter;
+use crate::bucket::{Action, Algorithm, Charge, Micros, Outcome, Role, Usage, settle};
+use crate::store::Access;
+
+const SOURCE: &str = include_str!("charge.lua");
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
+
+pub(super) struct Batch<'a> {
+    calls: Vec<&'a [Charge]>,
+    /// For each charge of each call, the place of its bucket among the keys.
+    slots: Vec<usize>,
+    keys: Vec<u8>,
+    key_length: usize,
+    argument: Vec<u8>,
+}
+
+impl<'a> Batch<'a> {
+    /// `now` stands in for Redis's clock.
+    pub fn new(
+        calls: Vec<&'a [Charge]>,
+        prefix: &str,
+        access: Access,
+        now: Option<Micros>,
+    ) -> Self {
+        let count = calls.iter().map(|charges| charges.len()).sum();
+        let mut writer = KeyWriter::new(prefix);
+        let mut keys = Vec::with_capacity(count * writer.key_length());
+        let mut slots = Vec::with_capacity(count);
+        let (mut slot_of, mut number_of) = (HashMap::with_capacity(count), HashMap::new());
+        let mut kinds = ByteBuf::new();
+        let mut steps = ByteBuf::with_capacity(calls.len() + 4 * count);
+
+        for charges in &calls {
+            write_number(&mut steps, charges.len() as u64);
+            for charge in *charges {
+                let next = slot_of.len();
+                let slot = *slot_of.entry(charge.bucket).or_insert_with(|| {
+                    keys.extend_from_slice(writer.key(charge.bucket));
+                    next
+                });
+                let (kind, next) = (kind_of(charge), number_of.len());
+                let number = *number_of.entry(kind).or_insert_with(|| {
+                    let Ok(_) = write_array_len(&mut kinds, kind.len() as u32);
+                    kind.iter().for_each(|&n| write_number(&mut kinds, n));
+                    next
+                });
+                slots.push(slot);
+                // Lua counts from 1.
+                write_number(&mut steps, slot as u64 + 1);
+                write_number(&mut steps, number as u64 + 1);
+            }
+        }
+
+        let mut argument = ByteBuf::with_capacity(32 + kinds.as_slice().len() + 5 * count);
+        write_number(&mut argument, now.unwrap_or(0));
+        let Ok(()) = write_bool(&mut argument, access == Access::Write);
+        for (length, items) in [(number_of.len(), kinds), (calls.len() + 2 * count, steps)] {
+            let Ok(_) = write_array_len(&mut argument, length as u32);
+            argument.as_mut_vec().extend_from_slice(items.as_slice());
+        }
+        Self {
+            calls,
+            slots,
+            keys,
+            key_length: writer.key_length(),
+            argument: argument.into_vec(),
+        }
+    }
+
+    /// With `send_source`, the command works on a Redis that has not seen the script, and loads it.
+    pub fn command(&self, send_source: bool) -> Cmd {
+        let keys = self.keys.chunks_exact(self.key_length);
+        let size = self.keys.len() + self.argument.len() + 64;
+        let mut command = Cmd::with_capacity(keys.len() + 4, size);
+        match send_source {
+            true => command.arg("EVAL").arg(SOURCE),
+            false => command.arg("EVALSHA").arg(SCRIPT.get_hash()),
+        };
+        command.arg(keys.len());
+        for key in keys {
+            command.arg(key);
+        }
+        command.arg(&self.argument);
+        command
+    }
+
+    /// Replays the batch on the buckets as the script found them, giving each call's outcomes.
+    pub fn outcomes(&self, reply: &Value) -> RedisResult<Vec<Vec<Outcome>>> {
+        let (now, mut usages) = read_reply(reply, self.keys.len() / self.key_length).ok_or((
+            ErrorKind::UnexpectedReturnType,
+            "the script's reply is not what it should return",
+        ))?;
+        let mut slots = self.slots.as_slice();
+        let outcomes = self.calls.iter().map(|charges| {
+            let own;
+            (own, slots) = slots.split_at(charges.len());
+            settle(charges, own, &mut usages, now)
+        });
+        Ok(outcomes.collect())
+    }
+}
+
+/// All that the script needs to know of a charge but its bucket. Most charges of a batch agree.
+fn kind_of(charge: &Charge) -> [u64; 10] {
+    let limit = &charge.limit;
+    let (algorithm, (tokens, span)) = match limit.algorithm() {
+        Algorithm::TokenBucket => (0, limit.lowest_terms()),
+        Algorithm::FixedWindow => (1, (0, limit.period().micros())),
+        Algorithm::SlidingWindow => (2, (0, limit.period().micros())),
+    };
+    let (action, lapses_at) = match charge.action {
+        Action::Take => (0, 0),
+        Action::Overdraw => (1, 0),
+        Action::Refund => (2, 0),
+        Action::GiveBack { lapses_at } => (3, lapses_at),
+    };
+    let role = match charge.role {
+        Role::Enforce => 0,
+        Role::Quota => 1,
+        Role::Shadow => 2,
+    };
+    [
+        algorithm,
+        tokens,
+        span,
+        limit.period().months().into(),
+        limit.capacity(),
+        limit.ceiling(),
+        charge.cost,
+        action,
+        role,
+        lapses_at,
+    ]
+}
+
+fn write_number(buffer: &mut ByteBuf, number: u64) {
+    let Ok(_) = write_uint(buffer, number);
+}
+
+fn read_reply(reply: &Value, buckets: usize) -> Option<(Micros, Vec<Usage>)> {
+    let Value::BulkString(bytes) = reply else {
+        return None;
+    };
+    let bytes = &mut bytes.as_slice();
+    // Within Lua's exact range, the arithmetic on these numbers cannot overflow.
+    let number = |bytes: &mut &[u8]| rmp::decode::read_int(bytes).ok().filter(|&n| n < 1 << 53);
+    let now = number(bytes)?;
+    let mut usages = vec![Usage::default(); buckets];
+    let fields: [fn(&mut Usage) -> &mut u64; 3] =
+        [|u| &mut u.at, |u| &mut u.used, |u| &mut u.carry];
+    for field in fields {
+        if rmp::decode::read_array_len(bytes).ok()? as usize != buckets {
+            return None;
+        }
+        for usage in &mut usages {
+            *field(usage) = number(bytes)?;
+        }
+    }
+    Some((now, usages))
+}

@@ -1,0 +1,60 @@
+//! What the process knows of Redis's state, for the log, the metrics and the console.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use redis::RedisError;
+
+/// An outage fails many batches a second, and one line now and then tells as much.
+const LOG_EVERY: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Health(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    open_breakers: usize,
+    last_error: Option<String>,
+    last_logged: Option<Instant>,
+}
+
+impl Health {
+    /// Whether every worker reaches every shard.
+    pub fn is_up(&self) -> bool {
+        self.0.lock().open_breakers == 0
+    }
+
+    pub fn last_error(&self) -> Option<String> {
+        self.0.lock().last_error.clone()
+    }
+
+    pub(super) fn failed(&self, error: &RedisError) {
+        metrics::counter!("rategate_redis_errors_total").increment(1);
+        let mut state = self.0.lock();
+        state.last_error = Some(error.to_string());
+        if state.last_logged.is_none_or(|at| at.elapsed() > LOG_EVERY) {
+            state.last_logged = Some(Instant::now());
+            tracing::warn!(%error, "Redis failed; its calls get the failure policy");
+        }
+    }
+
+    pub(super) fn breaker_opened(&self) {
+        self.0.lock().open_breakers += 1;
+        self.publish();
+    }
+
+    pub(super) fn breaker_closed(&self) {
+        let mut state = self.0.lock();
+        state.open_breakers -= 1;
+        if state.open_breakers == 0 && state.last_logged.take().is_some() {
+            tracing::info!("Redis is back; answers are exact again");
+        }
+        drop(state);
+        self.publish();
+    }
+
+    pub(super) fn publish(&self) {
+        let state = self.0.lock();
+        metrics::gauge!("rategate_redis_up").set(u8::from(state.open_breakers == 0));
+    }
+}

@@ -1,0 +1,72 @@
+//! The Redis key of a bucket: `PREFIX VERSION {TAG} DIGEST`, such as `rg:1{x7}` and 22 characters.
+//!
+//! With the default prefix that is 30 bytes, the most that fits a 32-byte allocation in Redis.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+use crate::bucket::BucketId;
+
+/// Changes whenever the digest or the stored value changes its meaning.
+const FORMAT_VERSION: u8 = b'1';
+const DIGEST_LENGTH: usize = 22;
+
+/// Hash tags whose Cluster slots are evenly spaced. A script's keys must share a slot, so few
+/// tags let calls travel together, and even spacing spreads them over the nodes.
+const TAGS: &[u8; 2 * TAG_COUNT] = b"\
+    mmI49iLY8DJ9BlZ5HbkvJBiVYCzWIOxwnCMWlcOwmNrZ9JK7KLztIlm5HAkUJaiu\
+    Oik0MI8yLdopNDx1jfIrhFKRikXSygZsLGoSNgmssJBrqji3iHXpyDO1jEIQheKq";
+pub(super) const TAG_COUNT: usize = 64;
+
+pub(super) fn tag_of(bucket: BucketId) -> usize {
+    (bucket.0 % TAG_COUNT as u128) as usize
+}
+
+fn tag_text(tag: usize) -> &'static [u8] {
+    &TAGS[2 * tag..][..2]
+}
+
+pub(super) fn slot_of(tag: usize) -> u16 {
+    crc16::State::<crc16::XMODEM>::calculate(tag_text(tag)) % 16_384
+}
+
+/// Writes keys into one buffer, which holds the prefix throughout.
+pub(super) struct KeyWriter(Vec<u8>);
+
+impl KeyWriter {
+    pub fn new(prefix: &str) -> Self {
+        let rest: [&[u8]; 3] = [&[FORMAT_VERSION], b"{..}", &[0; DIGEST_LENGTH]];
+        Self([prefix.as_bytes(), &rest.concat()].concat())
+    }
+
+    pub fn key_length(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn key(&mut self, bucket: BucketId) -> &[u8] {
+        let digest = self.0.len() - DIGEST_LENGTH;
+        self.0[digest - 3..digest - 1].copy_from_slice(tag_text(tag_of(bucket)));
+        URL_SAFE_NO_PAD
+            .encode_slice(bucket.0.to_be_bytes(), &mut self.0[digest..])
+            .expect("16 bytes are 22 characters");
+        &self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tags_are_evenly_spaced_over_the_slots() {
+        for tag in 0..TAG_COUNT {
+            assert!(usize::from(slot_of(tag)).abs_diff(tag * 256 + 128) < 32);
+        }
+    }
+
+    #[test]
+    fn the_key_format_is_stable() {
+        let key = KeyWriter::new("rg:").key(BucketId(1)).to_vec();
+        assert_eq!(key, b"rg:1{I4}AAAAAAAAAAAAAAAAAAAAAQ");
+    }
+}

@@ -1,0 +1,171 @@
+//! One worker's connections to Redis servers, and which server holds a slot.
+//!
+//! Cluster nodes get plain connections too. The redis crate's `ClusterConnection` sends a command
+//! again after a connection error, which could charge twice, and holds up every shard while it
+//! looks for one.
+
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use deadpool_redis::{Connection, Manager, Pool, PoolError};
+use foldhash::HashMap;
+use futures_util::future::select_ok;
+use redis::aio::MultiplexedConnection;
+use redis::sentinel::SentinelClient;
+use redis::{
+    AsyncConnectionConfig, ConnectionInfo, ErrorKind, RedisError, RedisResult, Value,
+    from_redis_value_ref,
+};
+use tokio::sync::{Mutex, OnceCell};
+use tokio::time::{Instant, timeout};
+
+use super::address::{Form, RedisAddress, sibling};
+
+/// Long enough for a TLS handshake across regions, and short enough to find a Redis that is back.
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+/// Lanes that lose their node together share one look at the Cluster.
+const SLOT_MAP_LIFE: Duration = Duration::from_millis(100);
+
+pub(super) struct Nodes {
+    address: RedisAddress,
+    /// A node, and so its connection, lives while a lane uses it.
+    open: parking_lot::Mutex<HashMap<String, Weak<Node>>>,
+    sentinel: Option<Mutex<SentinelClient>>,
+    slot_map: Mutex<SlotMap>,
+}
+
+pub(super) struct Node {
+    pub info: ConnectionInfo,
+    connection: OnceCell<MultiplexedConnection>,
+}
+
+#[derive(Default)]
+struct SlotMap {
+    primaries: Vec<(RangeInclusive<u16>, ConnectionInfo)>,
+    fresh_until: Option<Instant>,
+}
+
+impl Nodes {
+    pub fn new(address: RedisAddress) -> RedisResult<Self> {
+        Ok(Self {
+            sentinel: address.sentinel()?.map(Mutex::new),
+            address,
+            open: parking_lot::Mutex::default(),
+            slot_map: Mutex::default(),
+        })
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        matches!(self.address.form, Form::Cluster)
+    }
+
+    pub fn has_sentinel(&self) -> bool {
+        self.sentinel.is_some()
+    }
+
+    /// The server that takes writes for `slot` now.
+    pub async fn primary(&self, slot: u16) -> RedisResult<Arc<Node>> {
+        if let Some(sentinel) = &self.sentinel {
+            let master = sentinel.lock().await.async_get_client().await?;
+            return Ok(self.node(master.get_connection_info()));
+        }
+        if !self.is_cluster() {
+            return Ok(self.node(&self.address.servers()[0]));
+        }
+        let mut map = self.slot_map.lock().await;
+        if map.fresh_until.is_none_or(|until| until < Instant::now()) {
+            let known = map.primaries.iter().map(|(_, info)| info);
+            let asked = self.address.servers().iter().chain(known);
+            let answers = asked.map(|info| Box::pin(self.read_slots(self.node(info))));
+            let primaries = select_ok(answers).await?.0;
+            let fresh_until = Some(Instant::now() + SLOT_MAP_LIFE);
+            *map = SlotMap {
+                primaries,
+                fresh_until,
+            };
+        }
+        match map
+            .primaries
+            .iter()
+            .find(|(slots, _)| slots.contains(&slot))
+        {
+            Some((_, info)) => Ok(self.node(info)),
+            None => Err(std::io::Error::other(format!("no node serves slot {slot}")).into()),
+        }
+    }
+
+    pub fn node(&self, info: &ConnectionInfo) -> Arc<Node> {
+        let mut open = self.open.lock();
+        open.retain(|_, node| node.strong_count() > 0);
+        let known = open.entry(info.addr().to_string()).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let node = Arc::new(Node {
+                info: info.clone(),
+                connection: OnceCell::new(),
+            });
+            *known = Arc::downgrade(&node);
+            node
+        })
+    }
+
+    /// Makes the next use of this server start with a new connection.
+    pub fn discard(&self, node: &Arc<Node>) {
+        let mut open = self.open.lock();
+        open.retain(|_, known| known.as_ptr() != Arc::as_ptr(node));
+    }
+
+    async fn read_slots(
+        &self,
+        node: Arc<Node>,
+    ) -> RedisResult<Vec<(RangeInclusive<u16>, ConnectionInfo)>> {
+        let ask = async {
+            let mut connection = node.connection().await?;
+            let mut command = redis::cmd("CLUSTER");
+            command.arg("SLOTS").query_async(&mut connection).await
+        };
+        let ranges: Vec<Vec<Value>> = within(CONNECT_TIMEOUT, ask)
+            .await
+            .inspect_err(|_| self.discard(&node))?;
+        let primary = |range: &Vec<Value>| match range.as_slice() {
+            [first, last, Value::Array(primary), ..] if primary.len() >= 2 => {
+                let host: Option<String> = from_redis_value_ref(&primary[0])?;
+                let port = from_redis_value_ref(&primary[1])?;
+                let slots = from_redis_value_ref(first)?..=from_redis_value_ref(last)?;
+                Ok((slots, sibling(&node.info, &host.unwrap_or_default(), port)))
+            }
+            _ => Err((ErrorKind::UnexpectedReturnType, "malformed CLUSTER SLOTS").into()),
+        };
+        ranges.iter().map(primary).collect()
+    }
+}
+
+impl Node {
+    /// The connection is taken out of the pool and kept, since each checkout costs a round trip.
+    pub async fn connection(&self) -> RedisResult<MultiplexedConnection> {
+        let connect = || async {
+            // Lanes time their own commands, by `--redis-timeout`.
+            let config = AsyncConnectionConfig::new()
+                .set_connection_timeout(Some(CONNECT_TIMEOUT))
+                .set_response_timeout(None);
+            let manager = Manager::new_with_config(self.info.clone(), config)?;
+            let pool = Pool::builder(manager).max_size(1).build();
+            match pool.map_err(std::io::Error::other)?.get().await {
+                Ok(connection) => Ok(Connection::take(connection)),
+                Err(PoolError::Backend(error)) => Err(error),
+                Err(error) => Err(RedisError::from(std::io::Error::other(error))),
+            }
+        };
+        self.connection.get_or_try_init(connect).await.cloned()
+    }
+}
+
+pub(super) async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = RedisResult<T>>,
+) -> RedisResult<T> {
+    timeout(limit, work).await.unwrap_or_else(|_| {
+        let message = format!("no answer within {limit:?}");
+        Err(std::io::Error::new(std::io::ErrorKind::TimedOut, message).into())
+    })
+}

@@ -1,0 +1,99 @@
+//! One behaviour suite for both stores, on a clock that the tests set.
+
+mod behaviour;
+mod model;
+mod redis_only;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rategate::bucket::{Action, Algorithm, BucketId, Charge, Limit, Micros, Outcome, Role};
+use rategate::store::redis::{Health, RedisAddress, RedisSettings};
+use rategate::store::{Access, Clock, MemoryStore, RedisStore};
+
+use crate::support::{PATIENCE, Redis};
+
+const SECOND: Micros = 1_000_000;
+/// 2060-01-01. Redis expires keys by its real clock, so the tests' time must lie ahead of it.
+const START: Micros = 2_840_140_800 * SECOND;
+
+/// Runs every call on both stores, and insists that they agree.
+struct Stores {
+    now: Arc<AtomicU64>,
+    memory: MemoryStore,
+    redis: RedisStore,
+    server: Redis,
+}
+
+impl Stores {
+    async fn start() -> Self {
+        let now = Arc::new(AtomicU64::new(START));
+        let server = Redis::start().await;
+        Self {
+            memory: MemoryStore::new(1_000_000, Clock::Manual(now.clone())),
+            redis: connect(&server.url(), Clock::Manual(now.clone())),
+            now,
+            server,
+        }
+    }
+
+    fn set_time(&self, since_start: Micros) {
+        self.now.store(START + since_start, Ordering::Relaxed);
+    }
+
+    async fn call(&self, charges: &[Charge]) -> Vec<Outcome> {
+        self.access(charges, Access::Write).await
+    }
+
+    async fn access(&self, charges: &[Charge], access: Access) -> Vec<Outcome> {
+        let in_memory = self.memory.charge(charges, access);
+        let in_redis = self.redis.charge(charges, access, None).await;
+        let in_redis: Option<Vec<_>> = in_redis.into_iter().collect();
+        assert_eq!(in_redis.as_ref(), Some(&in_memory), "{charges:?}");
+        in_memory
+    }
+
+    async fn apply(&self, charge: Charge) -> Outcome {
+        self.call(&[charge]).await[0]
+    }
+
+    async fn take(&self, limit: Limit, cost: u64) -> Outcome {
+        self.apply(charge(limit, cost, Action::Take)).await
+    }
+}
+
+fn connect(url: &str, clock: Clock) -> RedisStore {
+    let settings = RedisSettings {
+        address: RedisAddress::parse(url, None, None).unwrap(),
+        prefix: "rg:".into(),
+        timeout: PATIENCE,
+        clock,
+        health: Health::default(),
+    };
+    RedisStore::start(&settings.into()).unwrap()
+}
+
+fn limit(algorithm: Algorithm, rate: u64, period: &str) -> Limit {
+    Limit::new(algorithm, rate, period.parse().unwrap(), None).unwrap()
+}
+
+fn bucket(rate: u64, period: &str, burst: u64) -> Limit {
+    Limit::new(
+        Algorithm::TokenBucket,
+        rate,
+        period.parse().unwrap(),
+        Some(burst),
+    )
+    .unwrap()
+}
+
+/// On the one bucket of the limit's algorithm.
+fn charge(limit: Limit, cost: u64, action: Action) -> Charge {
+    Charge {
+        bucket: BucketId(limit.algorithm() as u128),
+        limit,
+        cost,
+        action,
+        role: Role::Enforce,
+    }
+}
