@@ -11,6 +11,8 @@ pub mod cli;
 pub mod server;
 
 #[doc(hidden)]
+pub mod admin;
+#[doc(hidden)]
 pub mod api;
 
 #[doc(hidden)]

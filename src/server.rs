@@ -3,6 +3,7 @@
 //! The main thread accepts connections, follows the rule sources and serves metrics. Decisions run
 //! on the workers, which that slower work therefore never holds up.
 
+mod admin;
 mod connection;
 mod listener;
 mod logging;
@@ -64,6 +65,7 @@ async fn serve(settings: &Settings) -> anyhow::Result<()> {
         Some(address) => Some(Listener::bind("--http-addr", address).await?),
         None => None,
     };
+    let admin = settings.admin.open().await?;
 
     let remote_rules = start_sources(settings, &shared.catalog)?;
     if let Some(redis) = &redis {
@@ -95,6 +97,9 @@ async fn serve(settings: &Settings) -> anyhow::Result<()> {
     }
     // With a cap of their own, probes get through when the decision ports are full.
     Connections::new(settings).serve_here(metrics, monitoring.router(), None);
+    if let Some(admin) = admin {
+        admin.serve(&Connections::new(settings));
+    }
 
     let become_ready = async {
         shared.catalog.loaded().await;

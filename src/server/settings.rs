@@ -10,6 +10,7 @@ use clap::{Args, ValueEnum};
 use redis::{ClientTlsConfig, TlsCertificates};
 use tracing::level_filters::LevelFilter;
 
+use super::admin::AdminSettings;
 use super::listener::Address;
 use super::logging::LogFormat;
 use super::tls::TlsSettings;
@@ -218,6 +219,9 @@ pub struct Settings {
 
     #[command(flatten)]
     pub tls: TlsSettings,
+
+    #[command(flatten)]
+    pub admin: AdminSettings,
 
     /// Decision threads [default: the CPUs that the process may use]
     #[arg(
