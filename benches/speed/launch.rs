@@ -1,0 +1,67 @@
+//! Starts the servers to be measured, each on its core.
+
+use std::env;
+use std::process::Command;
+use std::rc::Rc;
+
+use anyhow::Result;
+use tokio::net::TcpStream;
+
+use crate::lab::Lab;
+use crate::server::{Server, loopback};
+use crate::support::{Builder, Process, Rategate, Redis, free_port, repo_path};
+
+impl Lab {
+    pub async fn ceiling(&self) -> Result<Server> {
+        let port = free_port();
+        let mut command = Command::new(env::current_exe()?);
+        command.arg(format!("--serve-ceiling={}", loopback(port)));
+        let mut process = self
+            .cores
+            .on_server(async { Process::spawn(command) })
+            .await?;
+        let listens = async |_: &_| TcpStream::connect(loopback(port)).await.is_ok();
+        process.wait_until("the ceiling listens", listens).await;
+        Ok(Server::other(port, process.pid(), process))
+    }
+
+    /// The binary under test, with the benchmark's rules and otherwise its defaults.
+    pub fn settings(&self) -> Builder {
+        Rategate::builder()
+            .program(&self.options.binary[0])
+            .env("RATEGATE_RULES", repo_path("benches/speed/rules"))
+    }
+
+    pub async fn in_memory(&self, settings: Builder) -> Result<Server> {
+        let mut rategate = self.cores.on_server(async { settings.spawn() }).await?;
+        rategate.wait_until_ready().await;
+        Ok(Server {
+            addr: rategate.grpc_addr.parse()?,
+            pid: Some(rategate.process.pid()),
+            redis: Vec::new(),
+            rategate: Some(Rc::new(rategate)),
+            keeps: Vec::new(),
+        })
+    }
+
+    /// With a Redis of its own.
+    pub async fn on_redis(&self, settings: Builder) -> Result<Server> {
+        let redis = Redis::start().await;
+        self.on_nodes(settings, redis.url(), vec![redis]).await
+    }
+
+    pub async fn on_cluster(&self, settings: Builder, size: usize) -> Result<Server> {
+        let nodes = Redis::start_cluster(size, &[]).await;
+        self.on_nodes(settings, Redis::cluster_url(&nodes), nodes)
+            .await
+    }
+
+    async fn on_nodes(&self, settings: Builder, url: String, nodes: Vec<Redis>) -> Result<Server> {
+        let server = self.in_memory(settings.args(["--redis-url", &url])).await?;
+        Ok(Server {
+            redis: nodes.iter().map(|node| loopback(node.port)).collect(),
+            keeps: vec![Rc::new(nodes)],
+            ..server
+        })
+    }
+}

@@ -1,0 +1,45 @@
+//! HTTP/1.1 with keep-alive, one request at a time, for answers that state their length.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use super::connection::Protocol;
+use super::{Answer, Tally};
+
+#[derive(Default)]
+pub struct Http1 {
+    /// When the open request was due.
+    open: Option<Instant>,
+}
+
+impl Protocol for Http1 {
+    fn has_room(&self, _: usize) -> bool {
+        self.open.is_none()
+    }
+
+    fn send(&mut self, request: &[u8], due: Instant, output: &mut Vec<u8>) {
+        output.extend_from_slice(request);
+        self.open = Some(due);
+    }
+
+    fn receive(&mut self, input: &[u8], _: &mut Vec<u8>, tally: &mut Tally) -> Result<usize> {
+        let Some((head, body)) = str::from_utf8(input)?.split_once("\r\n\r\n") else {
+            return Ok(0);
+        };
+        let length = head
+            .lines()
+            .find_map(|line| line.strip_prefix("content-length: "));
+        if body.len() < length.context("an answer has no content-length")?.parse()? {
+            return Ok(0);
+        }
+        let answer = match head.split(' ').nth(1) {
+            Some("200") => Answer::Allowed,
+            Some("429") => Answer::Denied,
+            _ => Answer::Failed,
+        };
+        let due = self.open.take().context("an answer to no request")?;
+        tally.record(answer, due.elapsed());
+        Ok(input.len())
+    }
+}

@@ -1,0 +1,100 @@
+//! The command line.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use clap::Parser;
+
+use crate::suites::Suite;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo bench --", about = "Measures rategate, on loopback")]
+pub struct Options {
+    /// What to measure
+    #[arg(default_value = "core")]
+    pub suites: Vec<Suite>,
+
+    /// How many times each case is measured
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    pub rounds: u32,
+
+    /// The length of a round, in seconds
+    #[arg(long, default_value = "1", value_parser = seconds)]
+    pub seconds: Duration,
+
+    /// Caps the numbers of keys and rules, for a quick trial whose figures mean little
+    #[arg(long, default_value_t = u32::MAX, hide_default_value = true)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    pub at_most: u32,
+
+    /// The binary to measure. Any after the first appear beside it in `core`
+    #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_rategate"))]
+    pub binary: Vec<PathBuf>,
+
+    /// Another Envoy rate-limit server: name=NAME,addr=IP:PORT[,pid=PID][,redis=IP:PORT]
+    ///
+    /// Pin it to the last CPU and its Redis to the first. It must allow 100,000 calls a day for
+    /// each value of the entry `user` in the domain `bench`; and as many in the domain `four`,
+    /// whose four descriptors have the entries `user`, `device`, `tenant` and `session`.
+    #[arg(long = "peer", value_name = "PEER")]
+    pub peers: Vec<Peer>,
+
+    /// Writes a bar chart of `core` to this SVG file
+    #[arg(long, value_name = "PATH")]
+    pub chart: Option<PathBuf>,
+
+    /// How the benchmark runs itself as the empty handler.
+    #[arg(long, hide = true)]
+    pub serve_ceiling: Option<SocketAddr>,
+
+    /// Cargo passes this.
+    #[arg(long = "bench", hide = true)]
+    _bench: bool,
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    let length = Duration::try_from_secs_f64(text.parse()?)?;
+    ensure!(!length.is_zero(), "a round must take some time");
+    Ok(length)
+}
+
+#[derive(Clone)]
+pub struct Peer {
+    pub name: String,
+    pub addr: SocketAddr,
+    pub pid: Option<u32>,
+    pub redis: Option<SocketAddr>,
+}
+
+impl FromStr for Peer {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (mut name, mut addr, mut pid, mut redis) = ("peer", None, None, None);
+        for field in text.split(',') {
+            match field.split_once('=') {
+                Some(("name", value)) => name = value,
+                Some(("addr", value)) => addr = Some(loopback(value)?),
+                Some(("pid", value)) => pid = Some(value.parse()?),
+                Some(("redis", value)) => redis = Some(loopback(value)?),
+                _ => bail!("{field:?} is not name=, addr=, pid= or redis="),
+            }
+        }
+        Ok(Self {
+            name: name.into(),
+            addr: addr.context("addr= is missing")?,
+            pid,
+            redis,
+        })
+    }
+}
+
+/// Figures taken across a network could not be set beside ours.
+fn loopback(text: &str) -> Result<SocketAddr> {
+    let addr: SocketAddr = text.parse()?;
+    ensure!(addr.ip().is_loopback(), "{addr} is not a loopback address");
+    Ok(addr)
+}

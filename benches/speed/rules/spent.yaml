@@ -1,0 +1,3 @@
+domain: spent
+rules:
+  - {name: user, match: [user], rate: 1, period: 1d}

@@ -1,0 +1,97 @@
+//! Top rates for different ways into the server and out to Redis.
+
+use anyhow::{Context, Result};
+
+use super::usual_load;
+use crate::lab::{Case, Lab};
+use crate::load::{Load, Work, mutual_tls};
+use crate::support::Pki;
+use crate::table::{RATE, Row, SERVER_CPU, Target};
+
+pub async fn apis(lab: &Lab) -> Result<()> {
+    let server = lab.on_redis(lab.settings()).await?;
+    let rategate = server.rategate.as_ref().context("not rategate")?;
+    let http = server.at(rategate.http_addr.parse()?);
+    let keys = lab.size(100_000);
+    let cases = [
+        Case::new("Envoy's API", &server, usual_load(lab)),
+        Case::new(
+            "Route/key RPC",
+            &server,
+            Load::full(&Work::route_key("orders", keys)),
+        ),
+        Case::new(
+            "HTTP JSON, 256 connections",
+            &http,
+            Load::full(&Work::http_json("orders", keys)),
+        ),
+    ];
+    let rows = lab.compare("The APIs", &cases).await?.rows;
+    rows[1].versus(&rows[0], RATE, Target::AtLeast(0.9));
+    rows[2].versus(&rows[0], RATE, Target::AtLeast(0.5));
+    Ok(())
+}
+
+pub async fn connections(lab: &Lab) -> Result<()> {
+    let pki = Pki::new();
+    let (identity, client) = (pki.issue("rategate"), pki.issue("client"));
+    let tls = lab
+        .settings()
+        .args(["--tls-cert", &identity.cert, "--tls-key", &identity.key])
+        .args(["--tls-client-ca", &pki.ca]);
+    let (plain, tls) = (
+        lab.on_redis(lab.settings()).await?,
+        lab.on_redis(tls).await?,
+    );
+    let load = || usual_load(lab);
+    let cases = [
+        Case::new("1 connection", &plain, load()),
+        Case::new("16 connections", &plain, load().spread(16, 256)),
+        Case::new(
+            "1,000 connections, a call on each",
+            &plain,
+            load().spread(1000, 1000),
+        ),
+        Case::new(
+            "Mutual TLS",
+            &tls,
+            load().tls(mutual_tls(&pki.ca, &client)?),
+        ),
+        // What so many sockets cost any tonic server.
+        Case::new(
+            "Empty handler, 1,000 connections",
+            &lab.ceiling().await?,
+            load().spread(1000, 1000),
+        ),
+    ];
+    let rows = lab.compare("Connections", &cases).await?.rows;
+    let ours = &rows[..4];
+    let rate = |row: &Row| row.median(RATE).unwrap_or_default();
+    let best = ours
+        .iter()
+        .max_by(|a, b| rate(a).total_cmp(&rate(b)))
+        .context("no rows")?;
+    for row in ours.iter().filter(|row| row.name != best.name) {
+        row.versus(best, RATE, Target::AtLeast(0.75));
+    }
+    rows[2].versus(&rows[4], RATE, Target::None);
+    Ok(())
+}
+
+pub async fn cluster(lab: &Lab) -> Result<()> {
+    let cases = [
+        Case::new(
+            "One Redis",
+            &lab.on_redis(lab.settings()).await?,
+            usual_load(lab),
+        ),
+        Case::new(
+            "Cluster of three",
+            &lab.on_cluster(lab.settings(), 3).await?,
+            usual_load(lab),
+        ),
+    ];
+    let rows = lab.compare("Redis Cluster", &cases).await?.rows;
+    rows[1].versus(&rows[0], SERVER_CPU, Target::AtMost(2.0));
+    Ok(())
+}
