@@ -8,3 +8,15 @@ mod support;
 
 mod admin;
 mod stores;
+mod backend_api;
+mod check_command;
+mod envoy_api;
+mod envoy_edge;
+mod exactness;
+mod file_rules;
+mod logs;
+mod metrics;
+mod postgres_rules;
+mod probes;
+mod redis_outage;
+mod settings;

@@ -9,7 +9,7 @@ use rategate::proto::v1::{ShouldRateLimitRequest, ShouldRateLimitResponse};
 use tonic::transport::{Channel, Endpoint};
 use tonic::{IntoRequest, Response, Status};
 
-use super::PATIENCE;
+use super::{PATIENCE, eventually};
 
 /// Clones share one connection.
 #[derive(Clone)]
@@ -25,6 +25,42 @@ impl Grpc {
     /// A plain route/key call, which must be answered.
     pub async fn check(&self, route: &str, key: &str) -> ShouldRateLimitResponse {
         self.send(call(route, key)).await.unwrap()
+    }
+
+    /// A route/key call that charges nothing.
+    pub async fn look(&self, route: &str, key: &str) -> ShouldRateLimitResponse {
+        self.charge(route, key, 0).await
+    }
+
+    pub async fn charge(&self, route: &str, key: &str, cost: u64) -> ShouldRateLimitResponse {
+        let cost = Some(cost);
+        self.send(ShouldRateLimitRequest {
+            cost,
+            ..call(route, key)
+        })
+        .await
+        .unwrap()
+    }
+
+    /// How many of `tries` plain calls, one after another, are allowed.
+    pub async fn admitted(&self, route: &str, key: &str, tries: usize) -> usize {
+        let mut admitted = 0;
+        for _ in 0..tries {
+            admitted += usize::from(self.check(route, key).await.allowed);
+        }
+        admitted
+    }
+
+    /// Polls until the tightest rule for `route` has the name `rule` and the capacity `limit`.
+    pub async fn wait_for_rule(&self, route: &str, rule: &str, limit: u64) {
+        eventually(
+            &format!("{route} is under {rule}, of {limit}"),
+            async || {
+                let answer = self.look(route, "nobody").await;
+                answer.rule == rule && answer.limit == limit
+            },
+        )
+        .await;
     }
 
     /// Any route/key call. A `tonic::Request` can carry a deadline.
