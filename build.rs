@@ -13,6 +13,11 @@ const SERVED: [&str; 2] = [
     "rategate/v1/rategate.proto",
 ];
 
+const XDS: [&str; 2] = [
+    "envoy/service/discovery/v3/ads.proto",
+    "ratelimit/config/ratelimit/v3/config.proto",
+];
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");
     // `sqlx::migrate!` embeds this folder, but cannot ask for a rebuild when it grows.
@@ -25,7 +30,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     read_entries_as_bytes(&mut files);
     tonic_prost_build::configure()
         .btree_map(".rategate")
+        .codec_path("crate::proto::Codec")
         .compile_fds(files)?;
+    tonic_prost_build::configure().compile_fds(protox::compile(XDS, ["proto"])?)?;
     Ok(())
 }
 

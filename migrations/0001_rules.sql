@@ -1,7 +1,7 @@
 -- A NULL takes the field's default or, in an override, the value of the rule at the root.
 CREATE TABLE rategate.rules (
-    domain     text NOT NULL DEFAULT 'default',
-    name       text NOT NULL,
+    domain     text COLLATE "C" NOT NULL DEFAULT 'default',
+    name       text COLLATE "C" NOT NULL,
     match      text[] NOT NULL,
     rate       bigint,
     period     interval,
@@ -22,7 +22,7 @@ CREATE TABLE rategate.rules (
     CONSTRAINT domain_must_be_1_to_512_bytes_without_control_characters
         CHECK (octet_length(domain) BETWEEN 1 AND 512 AND domain !~ '[\x01-\x1f\x7f]'),
     CONSTRAINT name_must_be_1_to_128_letters_digits_or_simple_punctuation
-        CHECK (length(name) <= 128 AND name COLLATE "C" ~ '^[A-Za-z0-9_.:/@+-]+$'),
+        CHECK (length(name) <= 128 AND name ~ '^[A-Za-z0-9_.:/@+-]+$'),
     CONSTRAINT match_must_be_a_flat_list_of_at_most_64_terms
         CHECK (CASE WHEN array_ndims(match) > 1 OR array_lower(match, 1) <> 1 THEN false
                ELSE cardinality(match) <= 64 AND ('' <> ALL (match)) IS TRUE END),
@@ -46,8 +46,9 @@ CREATE TABLE rategate.rules (
     CONSTRAINT burst_applies_only_to_token_bucket
         CHECK (algorithm = 'token_bucket' OR rate = 0 OR burst IN (0, rate) OR algorithm IS NULL),
     CONSTRAINT burst_must_refill_within_ten_years
-        CHECK (rate = 0 OR burst * extract(epoch FROM coalesce(period, interval '1 second'))
-               <= rate::numeric * 3653 * 86400 OR (period IS NULL AND overrides IS NOT NULL)),
+        CHECK (rate <= 0 OR (period IS NULL AND overrides IS NOT NULL)
+               OR burst * extract(epoch FROM coalesce(period, interval '1 second'))::numeric
+                  <= rate::numeric * 3653 * 86400),
     CONSTRAINT rule_cannot_override_itself CHECK (overrides <> name),
     CONSTRAINT mode_must_be_enforce_shadow_or_off CHECK (mode IN ('enforce', 'shadow', 'off')),
     CONSTRAINT on_failure_must_be_local_allow_deny_or_error
@@ -60,15 +61,19 @@ CREATE TABLE rategate.rules (
 -- a counter could come round again after a restore from a backup.
 CREATE TABLE rategate.state (
     only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
-    stamp    uuid NOT NULL DEFAULT gen_random_uuid()
+    stamp    uuid NOT NULL DEFAULT gen_random_uuid(),
+    -- The transaction that wrote it, so that one with many statements does so once.
+    xact     xid8,
+    at       timestamptz
 );
 INSERT INTO rategate.state DEFAULT VALUES;
 
 -- It runs as its owner, so that a role that edits rules needs rights on that table alone.
 CREATE FUNCTION rategate.announce_change() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    UPDATE rategate.state SET stamp = gen_random_uuid();
+    UPDATE rategate.state SET stamp = gen_random_uuid(), xact = pg_current_xact_id(), at = now()
+    WHERE (xact, at) IS DISTINCT FROM (pg_current_xact_id(), now());
     NOTIFY rategate_rules;
     RETURN NULL;
 END $$;

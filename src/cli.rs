@@ -1,12 +1,23 @@
 //! The command line: `rategate serve`, and the commands that operate it.
 
+mod callers;
 mod check;
+mod client;
+mod files;
+mod output;
+mod rules;
+mod set;
+mod status;
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::server::{self, Settings};
+use self::output::say;
+use crate::server::{self, DatabaseSettings, DropIn, Settings};
 
 /// An exact, fast rate-limit decision service for Envoy, Istio and backends.
 ///
@@ -17,7 +28,11 @@ use crate::server::{self, Settings};
 Examples:
   rategate                                      serve, with buckets in memory
   rategate --rules rules.yaml --redis-url redis://localhost
-  rategate check orders alice                   ask the running service")]
+  rategate check orders alice                   ask the running service
+  rategate top                                  who is being limited?
+  rategate explain orders alice                 and why?
+
+Commands exit 0 on success, 1 for an answer of \"no\", and 2 on an error.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -27,32 +42,130 @@ struct Cli {
 enum Command {
     /// Answer rate-limit calls; `rategate serve --help` lists the settings
     Serve(Box<Settings>),
+    /// Serve in place of envoyproxy/ratelimit, set up by that service's variables
+    Ratelimit(Box<Settings>),
     Check(Box<check::Check>),
+    Explain(Box<callers::Explain>),
+    Reset(Box<callers::Reset>),
+    Top(Box<status::Top>),
+    Unmatched(Box<status::Unmatched>),
+    Status(Box<status::ShowStatus>),
+    /// List, edit, validate and roll back rules
+    #[command(subcommand)]
+    Rules(Box<rules::Command>),
+    /// Create or update the schema, for a service that runs with a read-only role
+    #[command(
+        after_help = "Example:\n  rategate migrate --database-url postgres://owner@localhost/limits"
+    )]
+    Migrate(DatabaseSettings),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(rategate completions bash)")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
 }
 
-/// Exits 0 on success, 1 for an answer of "no", and 2 on an error.
 pub fn run() -> ExitCode {
-    let mut args: Vec<_> = std::env::args_os().collect();
+    try_run().unwrap_or_else(|error| {
+        if output::is_closed_pipe(&error) {
+            return ExitCode::SUCCESS;
+        }
+        output::note(format_args!("error: {error:#}"));
+        ExitCode::from(2)
+    })
+}
+
+fn try_run() -> anyhow::Result<ExitCode> {
+    let args = with_command(std::env::args_os().collect());
+    let drop_in = args.get(1).is_some_and(|command| command == "ratelimit");
+    let drop_in = drop_in.then(server::translate).transpose()?;
+    let matches = parser(drop_in.as_ref()).get_matches_from(args);
+    match Cli::from_arg_matches(&matches)?.command {
+        Command::Serve(settings) | Command::Ratelimit(settings) => {
+            server::run(*settings, drop_in).map(|()| ExitCode::SUCCESS)
+        }
+        command => {
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()?;
+            let yes = runtime.block_on(operate(command, &matches))?;
+            Ok(ExitCode::from(u8::from(!yes)))
+        }
+    }
+}
+
+/// False for an answer of "no".
+async fn operate(command: Command, matches: &ArgMatches) -> anyhow::Result<bool> {
+    match command {
+        Command::Check(check) => return check.run().await,
+        Command::Explain(explain) => return explain.run().await,
+        Command::Status(status) => return status.run().await,
+        Command::Rules(rules) => return rules.run(typed_admin_flag(matches)).await,
+        Command::Reset(reset) => reset.run().await?,
+        Command::Top(top) => top.run().await?,
+        Command::Unmatched(unmatched) => unmatched.run().await?,
+        Command::Migrate(settings) => {
+            let database = settings
+                .read()?
+                .ok_or(anyhow::anyhow!("give --database-url"))?;
+            let state = if database.migrate().await? {
+                "migrated"
+            } else {
+                "up to date"
+            };
+            say(format_args!("{database}: {state}"))?;
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "rategate", &mut script);
+            output::raw(script)?;
+        }
+        Command::Serve(_) | Command::Ratelimit(_) => {
+            unreachable!("serving has a runtime of its own")
+        }
+    }
+    Ok(true)
+}
+
+/// Names the command where the user need not: `serve`, or `ratelimit` under that program name.
+fn with_command(mut args: Vec<OsString>) -> Vec<OsString> {
     let is_setting = |arg: &str| arg.starts_with("--") && !matches!(arg, "--help" | "--version");
     if args
         .get(1)
         .is_none_or(|arg| arg.to_str().is_some_and(is_setting))
     {
-        args.insert(args.len().min(1), "serve".into());
+        let program = args.first().map(Path::new);
+        let as_ratelimit = program.is_some_and(|program| program.ends_with("ratelimit"));
+        let command = if as_ratelimit { "ratelimit" } else { "serve" };
+        args.insert(args.len().min(1), command.into());
     }
-    let done = match Cli::parse_from(args).command {
-        Command::Serve(settings) => server::run(&settings).map(|()| ExitCode::SUCCESS),
-        Command::Check(check) => block_on(check.run()),
-    };
-    done.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
-        ExitCode::from(2)
+    args
+}
+
+fn parser(drop_in: Option<&DropIn>) -> clap::Command {
+    let defaults = drop_in.iter().flat_map(|drop_in| &drop_in.defaults);
+    Cli::command().mut_subcommand("ratelimit", |command| {
+        // Some of these defaults are passwords.
+        defaults.fold(command, |command, (flag, value)| {
+            command.mut_arg(flag, |arg| {
+                arg.default_value(value).hide_default_value(true)
+            })
+        })
     })
 }
 
-fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    runtime.block_on(command)
+/// Someone who types an admin flag means that service, whatever database the environment names.
+fn typed_admin_flag(mut matches: &ArgMatches) -> bool {
+    while let Some((_, inner)) = matches.subcommand() {
+        matches = inner;
+    }
+    let typed =
+        |id: &&clap::Id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine);
+    let typed = |start| {
+        matches
+            .ids()
+            .filter(typed)
+            .any(|id| id.as_str().starts_with(start))
+    };
+    typed("admin_") && !typed("database_")
 }

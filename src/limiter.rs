@@ -15,10 +15,12 @@ use arc_swap::ArcSwapOption;
 
 pub use self::call::{BadCall, Call, Descriptor, MAX_DESCRIPTORS, MAX_ENTRIES};
 pub use self::decision::{Decision, Ruling, Verdict};
-pub use self::ledger::Ledger;
+pub use self::ledger::{Caller, Ledger, Recent, Second, Shape};
 use self::plan::Plan;
 pub use self::policy::{Policy, parse_limit};
 use self::tally::Tally;
+pub use self::tally::{Example, RuleCounts};
+use crate::bucket::{BucketId, Charge};
 use crate::rules::{FailurePolicy, RuleSet};
 use crate::source::Catalog;
 use crate::store::{Access, MemoryStore, RedisStore};
@@ -79,10 +81,33 @@ impl Limiter {
     ) -> Result<Decision<'a>, Unavailable> {
         let decision = self.evaluate(rules, call, Access::Write).await;
         let elapsed = call.received.elapsed();
+        let near = self.shared.policy.near_limit_ratio;
         self.tally
             .lock()
-            .record(call, decision.as_ref().ok(), elapsed);
+            .record(call, decision.as_ref().ok(), elapsed, near);
         decision
+    }
+
+    /// Counts a call that was malformed, or came before the rules.
+    pub fn count_refusal(&self) {
+        self.tally.lock().calls.refused += 1;
+    }
+
+    /// Fills these buckets again, in Redis and in this replica's memory.
+    pub async fn refill(&self, buckets: &[BucketId]) -> Result<(), Unavailable> {
+        let charges: Vec<_> = buckets.iter().copied().map(Charge::refill).collect();
+        self.shared.memory.charge(&charges, Access::Write);
+        match &self.redis {
+            Some(redis)
+                if redis
+                    .charge(&charges, Access::Write, None)
+                    .await
+                    .contains(&None) =>
+            {
+                Err(Unavailable::Redis)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Decides a call without counting it.
@@ -93,6 +118,9 @@ impl Limiter {
         access: Access,
     ) -> Result<Decision<'a>, Unavailable> {
         let mut plan = Plan::new(rules, &self.shared.policy, call);
+        if access == Access::Write {
+            plan.drop_needless_charges();
+        }
         let Some(redis) = &self.redis else {
             let outcomes = self.shared.memory.charge(&plan.charges, access);
             plan.rule_on(|charge| Ruling::Counted(outcomes[charge]));

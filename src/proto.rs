@@ -1,5 +1,10 @@
 //! The gRPC messages, clients and servers generated from `proto/`.
 
+mod codec;
+pub(crate) mod json;
+
+use self::codec::Codec;
+
 /// Envoy's `envoy.service.ratelimit.v3`.
 pub mod envoy {
     tonic::include_proto!("envoy.service.ratelimit.v3");
@@ -8,6 +13,13 @@ pub mod envoy {
 /// `rategate.v1`, for backends.
 pub mod v1 {
     tonic::include_proto!("rategate.v1");
+}
+
+/// The xDS stream over which rules can arrive, and its resource.
+#[doc(hidden)]
+pub mod xds {
+    tonic::include_proto!("envoy.service.discovery.v3");
+    tonic::include_proto!("ratelimit.config.ratelimit.v3");
 }
 
 /// The served files as a `FileDescriptorSet`, for reflection and for proto3 JSON.

@@ -1,21 +1,30 @@
 //! Rules: as written ([`RuleSpec`]), validated ([`Rule`]), and indexed for matching ([`RuleSet`]).
 //! Nothing here does I/O or reads a clock.
 
+mod change;
 mod compile;
 mod index;
 mod keyword;
+mod lint;
+mod misses;
 mod naming;
 mod pattern;
 mod rule;
 mod set;
 mod spec;
 mod term;
+mod text;
+pub mod tree;
+mod words;
 
-pub use compile::{Rejection, RuleError};
+pub use change::Change;
+pub use compile::{MAX_CHAIN, Rejection, RuleError};
+pub use misses::Miss;
 pub use rule::{Effect, Rule, RuleId};
 pub use set::RuleSet;
 pub use spec::{DEFAULT_DOMAIN, Definition, FailurePolicy, Mode, Origin, RuleSpec};
 pub use term::{Term, TermError};
+pub use text::{printable, push_printable};
 
 /// One fact about a request. Callers choose both parts, and neither need be UTF-8.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

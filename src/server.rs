@@ -8,190 +8,254 @@ mod connection;
 mod listener;
 mod logging;
 mod monitoring;
+mod ratelimit;
 mod settings;
+mod signals;
 mod tls;
+mod traces;
 mod worker;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use self::connection::Connections;
 use self::listener::Listener;
 use self::monitoring::{Monitoring, Readiness};
-pub use self::settings::{Secret, Settings, parse_duration, read_file};
+pub use self::ratelimit::{DropIn, translate};
+pub use self::settings::{
+    DatabaseSettings, FormatSettings, Secret, Settings, client_endpoint, key_and_value,
+    parse_duration, read_file,
+};
+use self::signals::{Signals, Stop};
+use self::traces::{TraceSettings, Traces};
 use self::worker::{Port, Workers};
-use crate::limiter::{Ledger, Shared};
+use crate::admin::Token;
+use crate::limiter::{Ledger, Limiter, Policy, Shared};
 use crate::source::files::Files;
-use crate::source::{Catalog, postgres};
-use crate::store::{Clock, MemoryStore, redis};
+use crate::source::postgres::{self, Database};
+use crate::source::yaml::Convention;
+use crate::source::{Catalog, xds};
+use crate::store::redis::{self, RedisSettings};
+use crate::store::{Clock, MemoryStore, RedisStore};
 
-/// Serves until SIGTERM or SIGINT.
-pub fn run(settings: &Settings) -> anyhow::Result<()> {
-    logging::init(settings.log_format, settings.log_level);
+const REDIS_WAIT_PAUSE: Duration = Duration::from_millis(200);
+
+/// Serves until SIGTERM or SIGINT. With `drop_in`, it does so as envoyproxy/ratelimit would.
+pub fn run(settings: Settings, drop_in: Option<DropIn>) -> anyhow::Result<()> {
+    logging::init(settings.process.log_format, settings.process.log_level);
     // A thread that died would leave its connections unanswered while the probes pass.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
         std::process::abort();
     }));
+    for notice in drop_in.iter().flat_map(|drop_in| &drop_in.notices) {
+        tracing::warn!("{notice}");
+    }
 
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let served = runtime.block_on(serve(settings));
+    let served = runtime.block_on(async { Server::new(settings, drop_in).await?.serve().await });
     runtime.shutdown_background();
     served
 }
 
-async fn serve(settings: &Settings) -> anyhow::Result<()> {
-    let mut signals = Signals::new()?;
-    let shared = Arc::new(Shared {
-        policy: settings.policy(),
-        catalog: Arc::default(),
-        memory: MemoryStore::new(settings.max_local_buckets.get(), Clock::Real),
-        ledger: Ledger::default(),
-    });
-    let redis = settings.redis()?.map(Arc::new);
-    let readiness = Readiness::new().await;
-    let connections = Connections::new(settings);
-    let monitoring = Monitoring::start(shared.clone(), connections.clone(), readiness.clone())?;
-    let tls = settings.tls.decision_ports()?;
-
-    let grpc = Listener::bind("--grpc-addr", &settings.grpc_addr).await?;
-    let metrics = Listener::bind("--metrics-addr", &settings.metrics_addr).await?;
-    let http = match &settings.http_addr {
-        Some(address) => Some(Listener::bind("--http-addr", address).await?),
-        None => None,
-    };
-    let admin = settings.admin.open().await?;
-
-    let remote_rules = start_sources(settings, &shared.catalog)?;
-    if let Some(redis) = &redis {
-        redis::check_access(redis)
-            .await
-            .context(redis.address.to_string())?;
-    }
-    let catalog = shared.catalog.clone();
-    let mut bad_start = tokio::spawn(async move { catalog.keep_current().await });
-    // Files load at once. Only a source that may be away is worth serving UNAVAILABLE for.
-    if !remote_rules {
-        tokio::select! {
-            () = shared.catalog.loaded() => {}
-            bad_start = &mut bad_start => return Err(bad_start?.into()),
-        }
-    }
-    announce(
-        &grpc,
-        http.as_ref(),
-        &metrics,
-        &shared.catalog,
-        redis.as_deref(),
-    );
-
-    let workers = Workers::start(settings, &shared, redis.as_ref(), &readiness, &connections)?;
-    workers.serve(grpc, Port::Grpc, tls.clone());
-    if let Some(http) = http {
-        workers.serve(http, Port::Http, tls);
-    }
-    // With a cap of their own, probes get through when the decision ports are full.
-    Connections::new(settings).serve_here(metrics, monitoring.router(), None);
-    if let Some(admin) = admin {
-        admin.serve(&Connections::new(settings));
-    }
-
-    let become_ready = async {
-        shared.catalog.loaded().await;
-        readiness.set(true).await;
-        std::future::pending().await
-    };
-    let stop = tokio::select! {
-        stop = signals.next() => stop,
-        bad_start = bad_start => return Err(bad_start?.into()),
-        never = become_ready => never,
-    };
-
-    readiness.set(false).await;
-    if stop == Stop::Drain {
-        tracing::info!("not ready any more; stopping in {:?}", settings.drain_delay);
-        let _ = tokio::time::timeout(settings.drain_delay, signals.next()).await;
-    }
-    connections.close().await;
-    tracing::info!("stopped");
-    Ok(())
+struct Server {
+    settings: Settings,
+    drop_in: Option<DropIn>,
+    shared: Arc<Shared>,
+    redis: Option<Arc<RedisSettings>>,
+    database: Option<Database>,
+    /// The admin token, and the same as text if it was made up.
+    token: Option<(Token, Option<String>)>,
+    traces: Option<Traces>,
+    readiness: Readiness,
+    /// On the decision ports.
+    connections: Connections,
 }
 
-/// Says whether any source is reached over the network.
-fn start_sources(settings: &Settings, catalog: &Arc<Catalog>) -> anyhow::Result<bool> {
-    let interval = settings.refresh_interval;
-    if let Some(path) = &settings.rules {
-        let files = Files::open(path)?;
-        tokio::spawn(files.watch(catalog.add_source(path.display().to_string()), interval));
-    }
-    let Some(database) = settings.database()? else {
-        return Ok(false);
-    };
-    let feed = catalog.add_source(database.to_string());
-    tokio::spawn(postgres::watch(database, feed, interval));
-    Ok(true)
-}
-
-fn announce(
-    grpc: &Listener,
-    http: Option<&Listener>,
-    metrics: &Listener,
-    catalog: &Catalog,
-    redis: Option<&redis::RedisSettings>,
-) {
-    let version = env!("CARGO_PKG_VERSION");
-    let http = http
-        .map(|http| format!(", HTTP on {http}"))
-        .unwrap_or_default();
-    let sources: Vec<_> = catalog.sources().into_iter().map(|s| s.name).collect();
-    let rules = match sources.is_empty() {
-        true => "no rules (see --rules and --database-url), so the default limit applies".into(),
-        false => format!("rules from {}", sources.join(" and ")),
-    };
-    let buckets = match redis {
-        Some(redis) => redis.address.to_string(),
-        None => "this process's memory (see --redis-url to share them)".into(),
-    };
-    tracing::info!(
-        "rategate {version}: gRPC on {grpc}{http}, metrics on {metrics}; {rules}; buckets in {buckets}"
-    );
-    let program = std::env::args_os().next().unwrap_or_default();
-    tracing::info!(
-        "try: {} check orders alice --addr {grpc}",
-        program.display()
-    );
-}
-
-struct Signals {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-#[derive(PartialEq)]
-enum Stop {
-    /// Load balancers need time to learn that this replica is going.
-    Drain,
-    /// Someone at a terminal does not want to wait.
-    Now,
-}
-
-impl Signals {
-    fn new() -> std::io::Result<Self> {
+impl Server {
+    async fn new(settings: Settings, drop_in: Option<DropIn>) -> anyhow::Result<Self> {
+        let (rules, buckets) = (&settings.rules, &settings.buckets);
+        let mut policy = Policy::new(
+            buckets.on_redis_failure,
+            rules.default_limit.0,
+            rules.allows_empty_key(),
+        );
+        policy.near_limit_ratio = settings.answers.near_limit_ratio;
+        policy.limits_unknown_domains = drop_in.is_none();
+        let token = settings.admin.token()?;
+        let shared = Shared {
+            policy,
+            catalog: Catalog::new(settings.format.options()).into(),
+            memory: MemoryStore::new(buckets.max_local_buckets.get(), Clock::Real),
+            ledger: Ledger::new(token.is_some(), drop_in.is_some()),
+        };
+        let traces = drop_in.as_ref().and_then(|drop_in| drop_in.traces.clone());
+        let traces = traces.or(TraceSettings::from_env()?);
         Ok(Self {
-            terminate: signal(SignalKind::terminate())?,
-            interrupt: signal(SignalKind::interrupt())?,
+            shared: shared.into(),
+            redis: buckets.redis()?.map(Arc::new),
+            database: rules.database.read()?,
+            token,
+            traces: traces.map(Traces::start).transpose()?,
+            readiness: Readiness::new().await,
+            connections: Connections::new(&settings.process),
+            settings,
+            drop_in,
         })
     }
 
-    async fn next(&mut self) -> Stop {
-        tokio::select! {
-            _ = self.terminate.recv() => Stop::Drain,
-            _ = self.interrupt.recv() => Stop::Now,
+    async fn serve(self) -> anyhow::Result<()> {
+        let mut signals = Signals::new(self.drop_in.is_some())?;
+        let monitoring = Monitoring::start(&self)?;
+        let remote_rules = self.start_sources()?;
+        let catalog = self.shared.catalog.clone();
+        let bad_start = tokio::spawn(async move { catalog.keep_current().await });
+
+        let running = async {
+            self.wait_to_open(remote_rules).await?;
+            self.open_ports(monitoring).await?;
+            self.shared.catalog.loaded().await;
+            self.readiness.become_ready().await;
+            std::future::pending().await
+        };
+        let stop = tokio::select! {
+            stop = signals.next() => stop,
+            bad_start = bad_start => return Err(bad_start?.into()),
+            failed = running => return failed,
+        };
+
+        let (was_ready, delay) = (self.readiness.is_ready(), self.settings.process.drain_delay);
+        self.readiness.drain().await;
+        if was_ready && stop == Stop::Drain {
+            tracing::info!("not ready any more; stopping in {delay:?}");
+            let _ = tokio::time::timeout(delay, signals.next()).await;
+        }
+        self.connections.close().await;
+        if let Some(traces) = self.traces {
+            traces.flush().await;
+        }
+        tracing::info!("stopped");
+        Ok(())
+    }
+
+    /// Says whether any source is reached over the network.
+    fn start_sources(&self) -> anyhow::Result<bool> {
+        let (catalog, interval) = (&self.shared.catalog, self.settings.rules.refresh_interval);
+        if let Some(path) = &self.settings.rules.files {
+            let convention = if self.drop_in.is_some() {
+                Convention::Ratelimit
+            } else {
+                Convention::Ours
+            };
+            let files = Files::open(path, convention)?;
+            tokio::spawn(files.watch(catalog.add_source(path.display().to_string()), interval));
+        }
+        if let Some(database) = self.database.clone() {
+            let feed = catalog.add_source(database.to_string());
+            tokio::spawn(postgres::watch(database, feed, interval));
+        }
+        let xds_server = self.settings.xds.xds_server.as_ref();
+        if let Some((xds, server)) = self.settings.xds.read()?.zip(xds_server) {
+            tokio::spawn(xds::watch(
+                xds,
+                catalog.add_source(format!("xDS at {server}")),
+                interval,
+            ));
+        }
+        Ok(self.database.is_some() || xds_server.is_some())
+    }
+
+    /// Istio's sample has no probes, so as a drop-in an open port has to mean that we can decide.
+    async fn wait_to_open(&self, remote_rules: bool) -> anyhow::Result<()> {
+        let must_decide = self
+            .drop_in
+            .as_ref()
+            .is_some_and(|drop_in| !drop_in.start_at_once);
+        if let Some(redis) = &self.redis {
+            let reached = async || {
+                redis::check_access(redis)
+                    .await
+                    .context(redis.address.to_string())
+            };
+            while !reached().await? && must_decide {
+                tokio::time::sleep(REDIS_WAIT_PAUSE).await;
+            }
+        }
+        // Files load at once. Only a source that may be away is worth serving UNAVAILABLE for.
+        if must_decide || !remote_rules {
+            self.shared.catalog.loaded().await;
+        }
+        Ok(())
+    }
+
+    async fn open_ports(&self, monitoring: axum::Router) -> anyhow::Result<()> {
+        let Settings {
+            ports,
+            tls,
+            process,
+            ..
+        } = &self.settings;
+        let tls = tls.decision_ports()?;
+        let workers = Workers::start(self)?;
+        let grpc = Listener::bind("--grpc-addr", &ports.grpc_addr).await?;
+        let http = ports.http_addr.bind("--http-addr").await?;
+        let metrics = ports.metrics_addr.bind("--metrics-addr").await?;
+        let admin = admin::open(self).await?;
+        self.announce(&grpc, [("HTTP", &http), ("metrics", &metrics)]);
+
+        workers.serve(grpc, Port::Grpc, tls.clone());
+        if let Some(http) = http {
+            // Envoy Gateway probes envoyproxy/ratelimit's HTTP port in plain text.
+            workers.serve(http, Port::Http, tls.filter(|_| self.drop_in.is_none()));
+        }
+        // With a cap of their own, probes get through when the decision ports are full.
+        if let Some(metrics) = metrics {
+            Connections::new(process).serve_here(metrics, monitoring, None);
+        }
+        admin.map_or(Ok(()), |admin| admin.serve(self))
+    }
+
+    /// With Redis connections of its own, on the current runtime.
+    fn limiter(&self) -> anyhow::Result<Limiter> {
+        let redis = self.redis.as_ref().map(RedisStore::start).transpose()?;
+        Ok(Limiter::new(self.shared.clone(), redis))
+    }
+
+    fn announce(&self, grpc: &Listener, others: [(&str, &Option<Listener>); 2]) {
+        let version = env!("CARGO_PKG_VERSION");
+        let others = others
+            .iter()
+            .filter_map(|(name, port)| Some(format!(", {name} on {}", port.as_ref()?)));
+        let others: String = others.collect();
+        let sources: Vec<_> = self
+            .shared
+            .catalog
+            .sources()
+            .into_iter()
+            .map(|s| s.name)
+            .collect();
+        let rules = match sources.is_empty() {
+            true => {
+                "no rules (see --rules and --database-url), so the default limit applies".into()
+            }
+            false => format!("rules from {}", sources.join(" and ")),
+        };
+        let buckets = match &self.redis {
+            Some(redis) => redis.address.to_string(),
+            None => "this process's memory (see --redis-url to share them)".into(),
+        };
+        tracing::info!("rategate {version}: gRPC on {grpc}{others}; {rules}; buckets in {buckets}");
+        if self.drop_in.is_none() {
+            let program = std::env::args_os().next().unwrap_or_default();
+            tracing::info!(
+                "try: {} check orders alice --addr {grpc}",
+                program.display()
+            );
         }
     }
 }

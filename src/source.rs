@@ -3,6 +3,17 @@
 mod catalog;
 pub mod files;
 pub mod postgres;
+pub mod xds;
 pub mod yaml;
 
 pub use catalog::{BadStart, Catalog, Contribution, Feed, SourceStatus};
+
+/// Runs slow work on another thread, so that probes and new connections are not kept waiting.
+pub async fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(done) => done,
+        // The runtime is shutting down. A panic would have ended the process.
+        Err(error) if error.is_cancelled() => std::future::pending().await,
+        Err(error) => std::panic::resume_unwind(error.into_panic()),
+    }
+}

@@ -9,6 +9,8 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 
+use super::routes::Failure;
+
 /// Only the token's digest is kept, so that comparing takes as long whatever the lengths.
 #[derive(Clone)]
 pub struct Token(blake3::Hash);
@@ -42,7 +44,11 @@ impl Token {
 }
 
 pub(super) async fn guard(State(token): State<Token>, request: Request, next: Next) -> Response {
-    let refusal = |message| Json(serde_json::json!({"error": message}));
+    let refusal = |message: &str| {
+        Json(Failure {
+            error: message.to_owned(),
+        })
+    };
     // Browsers set this header, and no page can. It holds even where a proxy adds the token.
     let site = request.headers().get("sec-fetch-site");
     if site.is_some_and(|site| site != "same-origin" && site != "none") {
@@ -54,5 +60,6 @@ pub(super) async fn guard(State(token): State<Token>, request: Request, next: Ne
         let message = "the admin token is missing or wrong";
         return (StatusCode::UNAUTHORIZED, challenge, refusal(message)).into_response();
     }
-    next.run(request).await
+    let uncached = [(header::CACHE_CONTROL, "no-store")];
+    (uncached, next.run(request).await).into_response()
 }

@@ -1,14 +1,13 @@
 //! `rategate.v1`: a backend asks by route and key.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use tonic::Status;
 
-use super::Api;
 use super::headers::remaining;
+use super::{Api, Envelope};
 use crate::bucket::{Micros, Wait};
-use crate::limiter::{Call, Descriptor, Ruling, Verdict};
+use crate::limiter::{Call, Decision, Descriptor, Ruling, Verdict};
 use crate::proto::v1::{Reason, ShouldRateLimitRequest, ShouldRateLimitResponse};
 use crate::rules::{Effect, Entry};
 
@@ -16,7 +15,7 @@ impl Api {
     pub(super) async fn answer_backend(
         &self,
         request: ShouldRateLimitRequest,
-        timeout: Option<Duration>,
+        envelope: Envelope,
     ) -> Result<ShouldRateLimitResponse, Status> {
         let entries = request.attributes.into_iter();
         let attributes = Descriptor {
@@ -25,16 +24,20 @@ impl Api {
             refund: request.refund,
             limit: None,
         };
-        let call = Call::route_and_key(request.domain, request.route, request.key, attributes)?;
-        let (call, rules) = (call.with_timeout(timeout), self.limiter.rules()?);
-        let decision = self.limiter.decide(&rules, &call).await?;
+        let call = Call::route_and_key(request.domain, request.route, request.key, attributes);
+        self.answer(call, envelope, |_, decision| {
+            self.backend_response(decision)
+        })
+        .await
+    }
 
+    fn backend_response(&self, decision: &Decision) -> ShouldRateLimitResponse {
         let mut headers = BTreeMap::new();
-        self.backend_headers.write(&decision, |name, value| {
+        self.backend_headers.write(decision, |name, value| {
             headers.insert(name.to_owned(), value);
         });
         let tightest = decision.tightest();
-        Ok(ShouldRateLimitResponse {
+        ShouldRateLimitResponse {
             allowed: decision.allowed,
             remaining: tightest.map_or(-1, remaining),
             retry_after: match tightest.map(Verdict::wait) {
@@ -52,7 +55,7 @@ impl Api {
                 Some(Effect::Limit(limit)) => limit.capacity(),
                 _ => 0,
             },
-        })
+        }
     }
 }
 

@@ -1,14 +1,15 @@
 //! `envoy.service.ratelimit.v3`: Envoy asks by descriptors.
 
+mod metadata;
+
 use std::time::Duration;
 
-use prost_types::{Struct, Value};
 use tonic::Status;
 
-use super::Api;
-use super::headers::{in_whole_seconds, reset_seconds};
-use crate::bucket::{Algorithm, Period};
-use crate::limiter::{BadCall, Call, Decision, Descriptor, Ruling, Verdict};
+use super::headers::Standing;
+use super::{Api, Envelope, Headers};
+use crate::bucket::{Algorithm, Period, Role};
+use crate::limiter::{BadCall, Call, Decision, Descriptor, Verdict};
 use crate::proto::envoy::rate_limit_descriptor::RateLimitOverride;
 use crate::proto::envoy::rate_limit_response::{Code, DescriptorStatus, RateLimit};
 use crate::proto::envoy::{
@@ -27,27 +28,36 @@ const UNITS: [(Unit, u64); 7] = [
     (Unit::Second, 1),
 ];
 
+pub struct EnvoyOptions {
+    pub headers: Headers,
+    /// Allow every call, whatever its statuses say.
+    pub shadow_mode: bool,
+    /// Echo the call, and the metadata of the limits that it passed.
+    pub metadata: bool,
+}
+
 impl Api {
     pub(super) async fn answer_envoy(
         &self,
         request: RateLimitRequest,
-        timeout: Option<Duration>,
+        envelope: Envelope,
     ) -> Result<RateLimitResponse, Status> {
-        let (call, rules) = (call(request)?.with_timeout(timeout), self.limiter.rules()?);
-        let decision = self.limiter.decide(&rules, &call).await?;
-
-        let statuses = (0..call.descriptors().len()).map(|at| status(decision.tightest_of(at)));
-        let mut headers = Vec::new();
-        self.envoy_headers.write(&decision, |name, value| {
-            let key = name.to_owned();
-            headers.push(HeaderValue { key, value });
-        });
-        Ok(RateLimitResponse {
-            overall_code: code(decision.allowed),
-            statuses: statuses.collect(),
-            response_headers_to_add: headers,
-            dynamic_metadata: metadata(&decision),
-        })
+        let echo = self.envoy.metadata.then(|| metadata::echo(&request));
+        let response = |call: &Call, decision: &Decision| {
+            let statuses = (0..call.descriptors().len()).map(|at| status(decision.tightest_of(at)));
+            let mut headers = Vec::new();
+            self.envoy.headers.write(decision, |name, value| {
+                let key = name.to_owned();
+                headers.push(HeaderValue { key, value });
+            });
+            RateLimitResponse {
+                overall_code: code(decision.allowed || self.envoy.shadow_mode),
+                statuses: statuses.collect(),
+                response_headers_to_add: headers,
+                dynamic_metadata: metadata::of(decision, echo),
+            }
+        };
+        self.answer(call(request), envelope, response).await
     }
 }
 
@@ -85,31 +95,25 @@ fn code(allowed: bool) -> i32 {
 }
 
 fn status(verdict: Option<&Verdict>) -> DescriptorStatus {
+    let passes = |verdict: &Verdict| verdict.passes() || verdict.rule.role == Role::Shadow;
     let mut status = DescriptorStatus {
-        code: code(verdict.is_none_or(Verdict::passes)),
+        code: code(verdict.is_none_or(passes)),
         ..DescriptorStatus::default()
     };
     let Some(verdict) = verdict else {
         return status;
     };
-    let name = &verdict.rule.id.name;
-    match (&verdict.effect, verdict.ruling) {
-        (Effect::Limit(limit), Ruling::Counted(outcome)) => {
-            let (count, seconds) = in_whole_seconds(limit);
-            status.current_limit = Some(current_limit(name, count, seconds));
-            // Envoy's headers show the status with the least remaining, so a denial must have 0.
-            if outcome.fits() {
-                status.limit_remaining = saturate(outcome.remaining);
-            }
-            let seconds = reset_seconds(&outcome) as i64;
-            status.duration_until_reset = Some(prost_types::Duration { seconds, nanos: 0 });
-        }
-        (Effect::Block(period), _) => {
-            let seconds = period.micros().div_ceil(1_000_000);
-            status.current_limit = Some(current_limit(name, 0, seconds));
-        }
-        (Effect::Unlimited, _) => status.limit_remaining = u32::MAX,
-        (Effect::Limit(_), _) => {}
+    if let Some(standing) = Standing::of(verdict) {
+        let name = verdict.rule.public_name();
+        status.current_limit = Some(current_limit(name, standing.count, standing.window));
+        status.limit_remaining = saturate(standing.remaining);
+        let duration = |seconds| prost_types::Duration {
+            seconds: seconds as i64,
+            nanos: 0,
+        };
+        status.duration_until_reset = standing.reset.map(duration);
+    } else if verdict.effect == Effect::Unlimited {
+        status.limit_remaining = u32::MAX;
     }
     status
 }
@@ -123,13 +127,6 @@ fn current_limit(name: &str, count: u64, seconds: u64) -> RateLimit {
         name: name.to_owned(),
         unit_multiplier: (seconds != unit_seconds).then(|| saturate(seconds / unit_seconds)),
     }
-}
-
-/// Envoy's access log can show this.
-fn metadata(decision: &Decision) -> Option<Struct> {
-    decision.degraded.then(|| Struct {
-        fields: [("degraded".to_owned(), Value::from(true))].into(),
-    })
 }
 
 fn saturate(number: u64) -> u32 {

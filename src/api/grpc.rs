@@ -12,7 +12,7 @@ use tonic::{Request, Response, Status};
 use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 
-use super::{Api, MAX_MESSAGE_BYTES};
+use super::{Api, Budget, MAX_MESSAGE_BYTES};
 use crate::proto::envoy::rate_limit_service_server::{RateLimitService, RateLimitServiceServer};
 use crate::proto::envoy::{RateLimitRequest, RateLimitResponse};
 use crate::proto::v1::rate_limiter_server::{RateLimiter, RateLimiterServer};
@@ -29,6 +29,7 @@ pub struct Grpc {
     envoy: RateLimitServiceServer<Api>,
     backend: RateLimiterServer<Api>,
     others: Routes,
+    budget: Budget,
 }
 
 impl Grpc {
@@ -41,6 +42,7 @@ impl Grpc {
         let valid = "the descriptors are built with the program";
         let health = HealthServer::new(HealthService::from_health_reporter(health));
         Self {
+            budget: api.budget.clone(),
             envoy: RateLimitServiceServer::from_arc(api.clone())
                 .max_decoding_message_size(MAX_MESSAGE_BYTES),
             backend: RateLimiterServer::from_arc(api).max_decoding_message_size(MAX_MESSAGE_BYTES),
@@ -56,13 +58,14 @@ impl hyper::service::Service<http::Request<Incoming>> for Grpc {
     type Error = Infallible;
     type Future = BoxFuture<Self::Response, Infallible>;
 
-    /// Decisions go straight to their service: a general router would cost them a tenth.
+    /// Decisions go straight to their service, past the general router.
     fn call(&self, request: http::Request<Incoming>) -> Self::Future {
         let path = request.uri().path().get(1..).unwrap_or_default();
+        let meter = |body| self.budget.meter(body);
         if path.starts_with(ENVOY) {
-            self.envoy.clone().call(request)
+            self.envoy.clone().call(request.map(meter))
         } else if path.starts_with(BACKEND) {
-            self.backend.clone().call(request)
+            self.backend.clone().call(request.map(meter))
         } else {
             Box::pin(self.others.clone().call(request))
         }
@@ -75,8 +78,9 @@ impl RateLimitService for Api {
         &self,
         request: Request<RateLimitRequest>,
     ) -> Result<Response<RateLimitResponse>, Status> {
-        let timeout = timeout(&request);
-        let response = self.answer_envoy(request.into_inner(), timeout).await;
+        let operation = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+        let envelope = self.envelope(operation, request.metadata().as_ref());
+        let response = self.answer_envoy(request.into_inner(), envelope).await;
         response.map(Response::new)
     }
 }
@@ -87,20 +91,16 @@ impl RateLimiter for Api {
         &self,
         request: Request<ShouldRateLimitRequest>,
     ) -> Result<Response<ShouldRateLimitResponse>, Status> {
-        let timeout = timeout(&request);
-        let response = self.answer_backend(request.into_inner(), timeout).await;
+        let operation = "rategate.v1.RateLimiter/ShouldRateLimit";
+        let envelope = self.envelope(operation, request.metadata().as_ref());
+        let response = self.answer_backend(request.into_inner(), envelope).await;
         response.map(Response::new)
     }
 }
 
 /// tonic keeps its own reading of `grpc-timeout` private.
-fn timeout<T>(request: &Request<T>) -> Option<Duration> {
-    let text = request
-        .metadata()
-        .as_ref()
-        .get("grpc-timeout")?
-        .to_str()
-        .ok()?;
+pub(super) fn timeout(headers: &http::HeaderMap) -> Option<Duration> {
+    let text = headers.get("grpc-timeout")?.to_str().ok()?;
     let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
     let count = u64::from(count.parse::<u32>().ok()?);
     Some(match unit {

@@ -1,5 +1,7 @@
 //! Rate-limit headers for the caller to put on its HTTP response.
 
+use jiff::Timestamp;
+
 use crate::bucket::{Limit, Micros, Role, Wait};
 use crate::limiter::{Decision, Ruling, Verdict};
 use crate::rules::Effect;
@@ -10,27 +12,32 @@ pub enum HeaderSet {
     Spring,
     /// RateLimit and RateLimit-Policy
     Ietf,
+    /// RateLimit-Limit, -Remaining and -Reset, as envoyproxy/ratelimit writes them
+    Plain,
     None,
 }
 
 #[derive(Clone, Debug)]
-pub struct SpringNames {
+pub struct HeaderNames {
     pub remaining: String,
     pub replenish_rate: String,
     pub burst_capacity: String,
     pub requested_tokens: String,
+    /// For the limit, the tokens left and the reset.
+    pub plain: [String; 3],
 }
 
 #[derive(Clone, Debug)]
 pub struct Headers {
     pub set: HeaderSet,
-    pub spring_names: SpringNames,
+    pub names: HeaderNames,
 }
 
 impl Headers {
     pub(super) fn write(&self, decision: &Decision, mut put: impl FnMut(&str, String)) {
         let tightest = match self.set {
             HeaderSet::None => None,
+            HeaderSet::Plain => return self.plain(decision, &mut put),
             HeaderSet::Spring | HeaderSet::Ietf => decision.tightest(),
         };
         let Some(tightest) = tightest else { return };
@@ -43,13 +50,37 @@ impl Headers {
         }
     }
 
+    /// From the last denial, or else the first descriptor with the least remaining.
+    fn plain(&self, decision: &Decision, put: &mut impl FnMut(&str, String)) {
+        let denials = decision
+            .speakers()
+            .filter(|v| !v.passes() && v.rule.role == Role::Enforce);
+        let denied = denials.filter_map(Standing::of).last();
+        let least = || {
+            decision
+                .speakers()
+                .filter_map(Standing::of)
+                .min_by_key(|s| s.remaining)
+        };
+        if let Some(standing) = denied.or_else(least) {
+            let values = [
+                Some(standing.count),
+                Some(standing.remaining),
+                standing.reset,
+            ];
+            for (name, value) in self.names.plain.iter().zip(values) {
+                value.inspect(|value| put(name, value.to_string()));
+            }
+        }
+    }
+
     fn spring(&self, verdict: &Verdict, put: &mut impl FnMut(&str, String)) {
         let (rate, burst) = match (&verdict.effect, verdict.ruling) {
             (Effect::Unlimited, _) | (_, Ruling::EmptyKey) => return,
             (Effect::Block(_), _) => ("0".to_owned(), 0),
             (Effect::Limit(limit), _) => (rate_per_second(limit), limit.capacity()),
         };
-        let names = &self.spring_names;
+        let names = &self.names;
         put(&names.remaining, remaining(verdict).to_string());
         put(&names.replenish_rate, rate);
         put(&names.burst_capacity, burst.to_string());
@@ -57,12 +88,14 @@ impl Headers {
     }
 }
 
-/// Lists every limit that applied. Rule names need no escaping in a quoted string.
+/// Lists every limit that applied.
 fn ietf(decision: &Decision, put: &mut impl FnMut(&str, String)) {
     let (mut policies, mut balances) = (Vec::new(), Vec::new());
     let heard = |v: &&Verdict| v.rule.role != Role::Shadow && !v.repeated;
     for verdict in decision.verdicts.iter().filter(heard) {
-        let name = &verdict.rule.id.name;
+        // Only a limit in envoyproxy/ratelimit's format can have such a name.
+        let unfit = |c| matches!(c, '"' | '\\') || !matches!(c, ' '..='~');
+        let name = verdict.rule.id.name.replace(unfit, "_");
         match (&verdict.effect, verdict.ruling) {
             (Effect::Limit(limit), Ruling::Counted(outcome)) => {
                 let (quota, window) = in_whole_seconds(limit);
@@ -83,6 +116,48 @@ fn ietf(decision: &Decision, put: &mut impl FnMut(&str, String)) {
     }
 }
 
+/// A verdict in whole numbers and whole seconds, as Envoy's statuses and headers tell it.
+pub(super) struct Standing {
+    pub count: u64,
+    pub window: u64,
+    /// 0 on a denial, because Envoy's headers show the status with the least remaining.
+    pub remaining: u64,
+    pub reset: Option<u64>,
+}
+
+impl Standing {
+    /// `None` if no limit applied, or its bucket was not read.
+    pub fn of(verdict: &Verdict) -> Option<Self> {
+        match (&verdict.effect, verdict.ruling) {
+            (Effect::Limit(limit), Ruling::Counted(outcome)) => {
+                let (count, window) = in_whole_seconds(limit);
+                let remaining = if outcome.fits() { outcome.remaining } else { 0 };
+                let reset = Some(reset_seconds(&outcome));
+                Some(Self {
+                    count,
+                    window,
+                    remaining,
+                    reset,
+                })
+            }
+            (Effect::Block(period), _) => {
+                // To envoyproxy/ratelimit a block is a window that holds nothing.
+                let reset = verdict.rule.leaf().map(|_| {
+                    let now = Timestamp::now().as_microsecond() as Micros;
+                    whole_seconds(period.window(now).end - now)
+                });
+                Some(Self {
+                    count: 0,
+                    window: whole_seconds(period.micros()),
+                    remaining: 0,
+                    reset,
+                })
+            }
+            _ => None,
+        }
+    }
+}
+
 /// -1 if no limit applied or the balance is unknown, as in Spring.
 pub(super) fn remaining(verdict: &Verdict) -> i64 {
     match verdict.ruling {
@@ -93,7 +168,7 @@ pub(super) fn remaining(verdict: &Verdict) -> i64 {
 }
 
 /// The wait of a denied charge, or else the time until its bucket is full.
-pub(super) fn reset_seconds(outcome: &crate::bucket::Outcome) -> u64 {
+fn reset_seconds(outcome: &crate::bucket::Outcome) -> u64 {
     match outcome.wait {
         Wait::For(wait) => whole_seconds(wait).max(1),
         Wait::None | Wait::Forever => whole_seconds(outcome.reset_after),
@@ -106,7 +181,7 @@ fn whole_seconds(time: Micros) -> u64 {
 }
 
 /// The limit as a count and a window of whole seconds, which is all that headers can say.
-pub(super) fn in_whole_seconds(limit: &Limit) -> (u64, u64) {
+fn in_whole_seconds(limit: &Limit) -> (u64, u64) {
     let period = limit.period().micros();
     let seconds = whole_seconds(period);
     let count = u128::from(limit.rate()) * u128::from(seconds * 1_000_000) / u128::from(period);

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, State};
+use axum::body::{Body, Bytes, to_bytes};
+use axum::extract::{Request, State};
 use axum::http::{HeaderName, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use axum::routing::post;
+use axum::routing::{any, post};
 use axum::{Json, Router};
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
 use serde::{Deserialize, Serialize};
@@ -20,8 +20,7 @@ use crate::proto::v1::{Reason, ShouldRateLimitRequest, ShouldRateLimitResponse};
 pub fn router(api: Arc<Api>) -> Router {
     Router::new()
         .route("/v1/check", post(check))
-        .route("/json", post(descriptors))
-        .layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES))
+        .route("/json", any(descriptors))
         .with_state(api)
 }
 
@@ -73,7 +72,17 @@ impl<'a> From<&'a ShouldRateLimitResponse> for Answer<'a> {
     }
 }
 
-async fn check(State(api): State<Arc<Api>>, body: Bytes) -> Result<Response, Failure> {
+async fn read(api: &Api, request: Request) -> Result<Bytes, Status> {
+    let body = Body::new(api.budget.meter(request.into_body()));
+    let too_long =
+        |_| Status::out_of_range(format!("a body may be {MAX_MESSAGE_BYTES} bytes at most"));
+    let body = to_bytes(body, MAX_MESSAGE_BYTES).await;
+    body.map_err(|error| Status::try_from_error(error.into()).unwrap_or_else(too_long))
+}
+
+async fn check(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
+    let envelope = api.envelope("POST /v1/check", request.headers());
+    let body = read(&api, request).await?;
     let question: Question = serde_json::from_slice(&body).map_err(malformed)?;
     let request = ShouldRateLimitRequest {
         route: question.route,
@@ -83,7 +92,7 @@ async fn check(State(api): State<Arc<Api>>, body: Bytes) -> Result<Response, Fai
         attributes: question.attributes,
         refund: question.refund,
     };
-    let response = api.answer_backend(request, None).await?;
+    let response = api.answer_backend(request, envelope).await?;
     let status = match response.reason() {
         _ if response.allowed => StatusCode::OK,
         Reason::EmptyKey => StatusCode::FORBIDDEN,
@@ -93,7 +102,9 @@ async fn check(State(api): State<Arc<Api>>, body: Bytes) -> Result<Response, Fai
 }
 
 /// Envoy's messages in proto3 JSON.
-async fn descriptors(State(api): State<Arc<Api>>, body: Bytes) -> Result<Response, Failure> {
+async fn descriptors(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
+    let envelope = api.envelope("POST /json", request.headers());
+    let body = read(&api, request).await?;
     let mut json = serde_json::Deserializer::from_slice(&body);
     let request = DynamicMessage::deserialize(message("RateLimitRequest"), &mut json);
     let request = request.and_then(|request| json.end().map(|()| request));
@@ -101,7 +112,7 @@ async fn descriptors(State(api): State<Arc<Api>>, body: Bytes) -> Result<Respons
         .map_err(malformed)?
         .transcode_to()
         .map_err(malformed)?;
-    let response = api.answer_envoy(request, None).await?;
+    let response = api.answer_envoy(request, envelope).await?;
 
     let mut body = DynamicMessage::new(message("RateLimitResponse"));
     body.transcode_from(&response)
@@ -152,7 +163,11 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let status = match self.0.code() {
             tonic::Code::InvalidArgument => StatusCode::BAD_REQUEST,
-            tonic::Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            tonic::Code::OutOfRange => StatusCode::PAYLOAD_TOO_LARGE,
+            tonic::Code::DeadlineExceeded => StatusCode::REQUEST_TIMEOUT,
+            tonic::Code::Unavailable | tonic::Code::ResourceExhausted => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         (status, Json(serde_json::json!({"error": self.0.message()}))).into_response()

@@ -63,6 +63,17 @@ impl Charge {
     /// Larger costs all act alike: this one empties, or refills, any bucket.
     pub const MAX_COST: u64 = 4 * MAX_TOKENS;
 
+    /// Empties the bucket's usage, whatever its algorithm.
+    pub fn refill(bucket: BucketId) -> Self {
+        Self {
+            bucket,
+            limit: Limit::one_a_second(),
+            cost: Self::MAX_COST,
+            action: Action::Refund,
+            role: Role::Shadow,
+        }
+    }
+
     /// Whether the charge applies even when its call is denied or its caller has gone.
     pub fn always_stands(&self) -> bool {
         self.action != Action::Take

@@ -67,6 +67,11 @@ impl Limit {
         })
     }
 
+    /// For a charge whose limit does not matter.
+    pub fn one_a_second() -> Self {
+        Self::new(Algorithm::TokenBucket, 1, Period::SECOND, None).expect("it is a valid limit")
+    }
+
     pub fn with_overdraft(self, overdraft: bool) -> Self {
         Self { overdraft, ..self }
     }
@@ -100,6 +105,25 @@ impl Limit {
     /// The rate in lowest terms: this many tokens in this many microseconds.
     pub fn lowest_terms(&self) -> (u64, Micros) {
         (self.refill.tokens, self.refill.every)
+    }
+
+    /// Whether all that this limit admits would fit `other` too.
+    pub fn is_within(&self, other: &Self) -> bool {
+        let times = |a: u64, b: u64| u128::from(a) * u128::from(b);
+        let (mine, theirs) = (self.period.micros(), other.period.micros());
+        let slower = times(self.rate, theirs) <= times(other.rate, mine);
+        match (self.algorithm, other.algorithm) {
+            (Algorithm::TokenBucket, Algorithm::TokenBucket) => {
+                slower && self.capacity <= other.capacity
+            }
+            (Algorithm::TokenBucket, _) => {
+                times(self.capacity, mine) + times(self.rate, theirs) <= times(other.rate, mine)
+            }
+            // The end of one window and the start of the next make a burst of two.
+            (_, Algorithm::TokenBucket) => slower && 2 * self.rate <= other.capacity,
+            (a, b) if a == b && self.period == other.period => self.rate <= other.rate,
+            _ => times(self.rate, theirs.div_ceil(mine) + 1) <= other.rate.into(),
+        }
     }
 
     /// Brings `usage` up to `now`. The methods below expect that this has been done.

@@ -65,6 +65,11 @@ impl Period {
         self.months
     }
 
+    /// The same length, but with windows that ignore the calendar.
+    pub fn off_calendar(self) -> Self {
+        Self { months: 0, ..self }
+    }
+
     /// The window that holds `time`. Windows are aligned to the epoch, in UTC.
     pub fn window(self, time: Micros) -> Range<Micros> {
         if self.months == 0 {

@@ -1,17 +1,16 @@
 //! `rategate check`: a client of the running service.
 
-use std::io::Write;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::transport::Channel;
 
+use super::output::say;
 use crate::api::http::Answer;
 use crate::proto::v1::rate_limiter_client::RateLimiterClient;
 use crate::proto::v1::{Reason, ShouldRateLimitRequest, ShouldRateLimitResponse};
-use crate::server::read_file;
+use crate::server::{client_endpoint, key_and_value};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -57,13 +56,8 @@ pub struct Check {
     tls_key: Option<PathBuf>,
 }
 
-pub(super) fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text.split_once('=').ok_or("write KEY=VALUE")?;
-    Ok((key.to_owned(), value.to_owned()))
-}
-
 impl Check {
-    pub async fn run(self) -> anyhow::Result<ExitCode> {
+    pub async fn run(self) -> anyhow::Result<bool> {
         let channel = self.connect().await;
         let channel = channel.with_context(|| format!("cannot reach rategate at {}", self.addr))?;
         let request = ShouldRateLimitRequest {
@@ -84,34 +78,18 @@ impl Check {
             true => serde_json::to_string(&Answer::from(response))?,
             false => in_words(response),
         };
-        writeln!(std::io::stdout(), "{line}")?;
-        Ok(ExitCode::from(u8::from(!response.allowed)))
+        say(line)?;
+        Ok(response.allowed)
     }
 
     async fn connect(&self) -> anyhow::Result<Channel> {
-        let certificates = self.tls_ca.is_some() || self.tls_cert.is_some();
-        let url = match &self.addr {
-            url if url.contains("://") || url.starts_with("unix:") => url.clone(),
-            address if certificates => format!("https://{address}"),
-            address => format!("http://{address}"),
-        };
-        let secure = url.starts_with("https://");
-        let mut endpoint = Endpoint::from_shared(url)?
+        let identity = self.tls_cert.as_deref().zip(self.tls_key.as_deref());
+        let endpoint = client_endpoint(&self.addr, self.tls_ca.as_deref(), identity, None)?;
+        let connected = endpoint
             .connect_timeout(TIMEOUT)
-            .timeout(TIMEOUT);
-        if secure {
-            let mut tls = match &self.tls_ca {
-                Some(ca) => {
-                    ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read_file(ca)?))
-                }
-                None => ClientTlsConfig::new().with_native_roots(),
-            };
-            if let Some((cert, key)) = self.tls_cert.as_ref().zip(self.tls_key.as_ref()) {
-                tls = tls.identity(Identity::from_pem(read_file(cert)?, read_file(key)?));
-            }
-            endpoint = endpoint.tls_config(tls)?;
-        }
-        let connected = endpoint.connect().await;
+            .timeout(TIMEOUT)
+            .connect()
+            .await;
         connected.map_err(|error| anyhow!("{}", anyhow!(error).root_cause()))
     }
 }

@@ -112,8 +112,15 @@ impl Call {
         &self.descriptors
     }
 
+    /// About how many bytes it takes up.
+    pub fn size(&self) -> usize {
+        let entries = self.descriptors.iter().flat_map(|d| &d.entries);
+        let sizes = entries.map(|entry| size_of::<Entry>() + entry.key.len() + entry.value.len());
+        self.domain.len() + sizes.sum::<usize>()
+    }
+
     /// The `route` and `key` entries of a backend's call.
-    pub(super) fn route_and_key_entries(&self) -> Option<&[Entry]> {
+    pub fn route_and_key_entries(&self) -> Option<&[Entry]> {
         self.by_route_and_key
             .then(|| &self.descriptors[0].entries[..2])
     }

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::bucket::{Outcome, Role, Wait};
+use crate::bucket::{BucketId, Outcome, Role, Wait};
 use crate::rules::{Effect, Rule};
 
 #[derive(Debug)]
@@ -22,6 +22,9 @@ pub struct Verdict<'a> {
     pub rule: &'a Rule,
     /// The rule's, unless the caller brought a limit.
     pub effect: Effect,
+    /// The rule's, unless its quota is waived.
+    pub role: Role,
+    pub bucket: Option<BucketId>,
     pub cost: u64,
     pub ruling: Ruling,
     /// Another verdict of this call stands for the same charge, and is the one to count.
@@ -86,7 +89,13 @@ impl<'a> Decision<'a> {
 
     /// The verdict that speaks for one descriptor.
     pub fn tightest_of(&self, descriptor: usize) -> Option<&Verdict<'a>> {
-        tightest(self.verdicts_of(descriptor))
+        speaker(self.verdicts_of(descriptor))
+    }
+
+    /// The same for each descriptor that has one, in order.
+    pub fn speakers(&self) -> impl Iterator<Item = &Verdict<'a>> {
+        let by_descriptor = self.verdicts.chunk_by(|a, b| a.descriptor == b.descriptor);
+        by_descriptor.filter_map(speaker)
     }
 
     pub fn verdicts_of(&self, descriptor: usize) -> &[Verdict<'a>] {
@@ -94,6 +103,11 @@ impl<'a> Decision<'a> {
         let rest = &self.verdicts[from..];
         &rest[..rest.partition_point(|v| v.descriptor == descriptor)]
     }
+}
+
+/// In envoyproxy/ratelimit's format a shadow limit does show in its descriptor's status.
+fn speaker<'v, 'a>(verdicts: &'v [Verdict<'a>]) -> Option<&'v Verdict<'a>> {
+    tightest(verdicts).or_else(|| verdicts.iter().find(|v| v.rule.leaf().is_some()))
 }
 
 /// A shadow rule changes no answer and no header, so it never speaks.

@@ -24,31 +24,57 @@ impl<'a> Plan<'a> {
             return plan;
         }
 
-        for (at, Descriptor { entries, limit, .. }) in call.descriptors.iter().enumerate() {
-            for rule in rules.applying(&call.domain, entries) {
-                // The caller's limit takes the place of the rules, but lifts no block.
-                if limit.is_none() || matches!(rule.effect, Effect::Block(_)) {
-                    plan.add(call, at, rule, rule.effect, entries);
-                }
-            }
-            if let Some(limit) = limit {
-                plan.add(call, at, &policy.callers_limit, *limit, entries);
-            }
-        }
+        plan.add_matching(rules, policy, call);
         if let (Some(entries), Some(default)) = (route_and_key, &policy.default_limit)
             && plan.verdicts.iter().all(|v| v.rule.role == Role::Shadow)
         {
             plan.add(call, 0, default, default.effect, entries);
         }
-
         if plan.charges.len() > 1 {
             plan.merge_charges();
         }
-        // A block needs no store.
-        if !plan.admitted() {
-            plan.keep_charges(Charge::always_stands);
-        }
         plan
+    }
+
+    fn add_matching(&mut self, rules: &'a RuleSet, policy: &'a Policy, call: &Call) {
+        let tree = rules.tree(&call.domain);
+        let for_tree = call
+            .descriptors
+            .iter()
+            .map(|d| d.limit.is_none().then_some(&*d.entries));
+        let found = tree.map(|tree| tree.find(for_tree)).unwrap_or_default();
+
+        for (at, Descriptor { entries, limit, .. }) in call.descriptors.iter().enumerate() {
+            let applying = rules.applying(&call.domain, entries);
+            let is_block = |rule: &Rule| matches!(rule.effect, Effect::Block(_));
+            let exempt = || applying.iter().any(|rule| rule.exempts());
+            let leaf = found.limits.get(at).copied().flatten();
+            let leaf = leaf.filter(|leaf| is_block(leaf) || !exempt());
+            // The caller's limit takes the place of the rules, but lifts no block.
+            for rule in applying.iter().copied().chain(leaf) {
+                if limit.is_none() || is_block(rule) {
+                    self.add(call, at, rule, rule.effect, entries);
+                }
+            }
+            let (rule, effect) = match (*limit, tree) {
+                (Some(limit), Some(tree)) => tree.callers_limit(limit),
+                (Some(limit), None)
+                    if policy.limits_unknown_domains || rules.has_domain(&call.domain) =>
+                {
+                    (&policy.callers_limit, limit)
+                }
+                _ => continue,
+            };
+            self.add(call, at, rule, effect, entries);
+        }
+
+        if found.quotas_waived {
+            let of_verdicts = self.verdicts.iter_mut().map(|verdict| &mut verdict.role);
+            let roles = of_verdicts.chain(self.charges.iter_mut().map(|charge| &mut charge.role));
+            roles
+                .filter(|role| **role == Role::Quota)
+                .for_each(|role| *role = Role::Shadow);
+        }
     }
 
     fn add(&mut self, call: &Call, at: usize, rule: &'a Rule, effect: Effect, entries: &[Entry]) {
@@ -77,6 +103,8 @@ impl<'a> Plan<'a> {
             descriptor: at,
             rule,
             effect,
+            role: rule.role,
+            bucket: charge.map(|at| self.charges[at].bucket),
             cost,
             ruling,
             repeated: false,
@@ -86,6 +114,7 @@ impl<'a> Plan<'a> {
 
     /// A bucket that several descriptors reach is charged once, at the largest cost. If they
     /// reach it under different limits, by way of an override, the smallest governs.
+    /// In envoyproxy/ratelimit's format the costs add up.
     fn merge_charges(&mut self) {
         let charges = &self.charges;
         let purpose = |at: usize| (charges[at].bucket, charges[at].action == Action::Refund);
@@ -108,16 +137,22 @@ impl<'a> Plan<'a> {
             let costs = |&&at: &&usize| (charges[at].cost, charges[at].always_stands());
             let governing = *group.iter().min_by_key(governs).unwrap_or(&group[0]);
             let costliest = &charges[*group.iter().max_by_key(costs).unwrap_or(&group[0])];
-            let (rule, effect) = (verdicts[governing].rule, verdicts[governing].effect);
+            let Verdict {
+                rule, effect, role, ..
+            } = *verdicts[governing];
+            let cost = match rule.leaf() {
+                Some(_) => Charge::MAX_COST.min(group.iter().map(|&at| charges[at].cost).sum()),
+                None => costliest.cost,
+            };
             for &at in group {
                 let verdict = &mut verdicts[at];
                 verdict.charge = Some(merged.len());
-                verdict.cost = verdict.cost.max(costliest.cost);
+                verdict.cost = verdict.cost.max(cost);
                 verdict.repeated = at != governing;
-                (verdict.rule, verdict.effect) = (rule, effect);
+                (verdict.rule, verdict.effect, verdict.role) = (rule, effect, role);
             }
             merged.push(Charge {
-                cost: costliest.cost,
+                cost,
                 action: costliest.action,
                 ..charges[governing]
             });
@@ -125,7 +160,12 @@ impl<'a> Plan<'a> {
         self.charges = merged;
     }
 
-    fn keep_charges(&mut self, keep: impl Fn(&Charge) -> bool) {
+    /// A call that a block denies needs no store, but for the charges that always stand.
+    pub fn drop_needless_charges(&mut self) {
+        if self.admitted() {
+            return;
+        }
+        let keep = Charge::always_stands;
         let mut places = 0..;
         let place = |charge| if keep(charge) { places.next() } else { None };
         let new_places: Vec<_> = self.charges.iter().map(place).collect();
@@ -146,21 +186,21 @@ impl<'a> Plan<'a> {
 
     /// Whether the call goes ahead, as far as is known.
     pub fn admitted(&self) -> bool {
-        admits(self.verdicts.iter().map(|v| (v.rule.role, v.passes())))
+        admits(self.verdicts.iter().map(|v| (v.role, v.passes())))
     }
 
-    fn undecided(&self) -> impl Iterator<Item = (usize, &Rule)> {
+    fn undecided(&self) -> impl Iterator<Item = (usize, &Verdict<'a>)> {
         let undecided = self.verdicts.iter().filter(|v| v.ruling == Ruling::Unknown);
-        undecided.filter_map(|verdict| Some((verdict.charge?, verdict.rule)))
+        undecided.filter_map(|verdict| Some((verdict.charge?, verdict)))
     }
 
     /// The strictest policy of the undecided rules that have a say, if there are any.
     pub fn failure_policy(&self, default: FailurePolicy) -> Option<FailurePolicy> {
         let heard = self
             .undecided()
-            .filter(|(_, rule)| rule.role != Role::Shadow);
+            .filter(|(_, verdict)| verdict.role != Role::Shadow);
         heard
-            .map(|(_, rule)| rule.on_failure.unwrap_or(default))
+            .map(|(_, verdict)| verdict.rule.on_failure.unwrap_or(default))
             .max()
     }
 

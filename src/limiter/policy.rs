@@ -10,6 +10,10 @@ pub struct Policy {
     pub(super) empty_key: Rule,
     /// Stands for the limit that a descriptor brings, which takes the place of its `effect`.
     pub(super) callers_limit: Rule,
+    /// Whether that limit counts in a domain that has no rules.
+    pub limits_unknown_domains: bool,
+    /// The share of a bucket past which a call is near the limit.
+    pub near_limit_ratio: f64,
 }
 
 impl Policy {
@@ -27,6 +31,8 @@ impl Policy {
             default_limit: default_limit.map(|effect| Rule::built_in("default", effect)),
             empty_key: Rule::built_in("empty-key", empty_key),
             callers_limit: Rule::built_in("caller", Effect::Unlimited),
+            limits_unknown_domains: true,
+            near_limit_ratio: 0.8,
         }
     }
 }

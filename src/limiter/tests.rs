@@ -35,7 +35,8 @@ impl Fixture {
 
     fn with(yaml: &str, redis: Option<RedisStore>) -> Self {
         let yaml = format!("rules:{yaml}");
-        let definitions = crate::source::yaml::parse(&Path::new("r").into(), yaml.as_bytes());
+        let parsed =
+            crate::source::yaml::parse(&Path::new("r").into(), yaml.as_bytes(), Default::default());
         let shared = Shared {
             policy: Policy::new(FailurePolicy::Local, parse_limit("2/1h").ok(), false),
             catalog: Arc::default(),
@@ -44,7 +45,7 @@ impl Fixture {
         };
         Self {
             limiter: Limiter::new(shared.into(), redis),
-            rules: RuleSet::new(&definitions.unwrap(), None, Timestamp::UNIX_EPOCH),
+            rules: RuleSet::new(&parsed.unwrap().definitions, None, Timestamp::UNIX_EPOCH),
         }
     }
 

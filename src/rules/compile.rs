@@ -10,15 +10,14 @@ use foldhash::{HashMap, HashMapExt};
 use jiff::Timestamp;
 
 use super::naming::BucketNamer;
-use super::rule::Written;
-use super::term::Test;
+use super::rule::{Kind, Written};
 use super::{Definition, Effect, Mode, Origin, Rule, RuleId, RuleSpec, Term, TermError};
 use crate::bucket::{LimitError, MAX_TOKENS, Period, Role};
 
-const MAX_NAME: usize = 128;
+pub(super) const MAX_NAME: usize = 128;
 const MAX_DOMAIN: usize = 512;
 const MAX_TERMS: usize = 64;
-const MAX_CHAIN: usize = 16;
+pub const MAX_CHAIN: usize = 16;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RuleError {
@@ -68,7 +67,7 @@ pub(super) struct Compiled {
 type Name<'a> = (&'a str, &'a str);
 
 fn name_of(definition: &Definition) -> Name<'_> {
-    (definition.spec.domain(), &definition.spec.name)
+    definition.spec.key()
 }
 
 /// A rule that is valid on its own.
@@ -182,9 +181,12 @@ impl<'a> Draft<'a> {
     }
 }
 
+pub(super) fn fits_name(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "_-.:/@+".contains(character)
+}
+
 fn check_fields(spec: &RuleSpec) -> Result<(), RuleError> {
-    let plain = |c: char| c.is_ascii_alphanumeric() || "_-.:/@+".contains(c);
-    if !(1..=MAX_NAME).contains(&spec.name.len()) || !spec.name.chars().all(plain) {
+    if !(1..=MAX_NAME).contains(&spec.name.len()) || !spec.name.chars().all(fits_name) {
         return Err(RuleError::Name);
     }
     if !(1..=MAX_DOMAIN).contains(&spec.domain().len()) || spec.domain().contains(char::is_control)
@@ -265,9 +267,9 @@ impl<'a> Drafts<'a> {
         // A shadow override displaces nothing, and has buckets of its own.
         let shadow = spec.mode == Mode::Shadow;
         let family = if shadow { at } else { root_at };
+        let per = &if spec.per.is_some() { draft } else { root }.per;
         let namer = match &effect {
             Effect::Limit(limit) => {
-                let per = if spec.per.is_some() { draft } else { root }.per.clone();
                 let owner = &self.all[family].spec().name;
                 let terms = root.terms.clone();
                 Some(BucketNamer::new(spec.domain(), owner, limit, per, terms))
@@ -280,7 +282,8 @@ impl<'a> Drafts<'a> {
             role: if shadow { Role::Shadow } else { Role::Enforce },
             cost: spec.cost.or(inherited.cost).unwrap_or(1),
             on_failure: spec.on_failure.or(inherited.on_failure),
-            written: Some(Written {
+            kind: Kind::Written(Written {
+                per: per.clone(),
                 definition: draft.definition.clone(),
                 terms: draft.terms.clone(),
                 root_terms: (depth > 0).then(|| root.terms.clone()),
@@ -288,10 +291,7 @@ impl<'a> Drafts<'a> {
                 namer,
             }),
         };
-        let exact = draft
-            .terms
-            .iter()
-            .filter(|t| matches!(t.test, Test::Exact(_)));
+        let exact = draft.terms.iter().filter(|term| term.is_exact());
         let narrowness = draft.terms.iter().map(Term::narrowness).sum();
         let rank = (family as u32, Reverse((depth, exact.count(), narrowness)));
         Ok(Some((rank, rule.into())))

@@ -15,7 +15,6 @@ use crate::bucket::{Algorithm, BucketId, Limit};
 #[derive(Clone, Debug)]
 pub(super) struct BucketNamer {
     seed: [u8; 32],
-    per: Arc<[String]>,
     /// The terms of the rule that owns the buckets.
     terms: Arc<[Term]>,
 }
@@ -53,23 +52,19 @@ impl BucketNamer {
         domain: &str,
         owner: &str,
         limit: &Limit,
-        per: Arc<[String]>,
+        per: &[String],
         terms: Arc<[Term]>,
     ) -> Self {
         let mut parts = Parts::of_limit(domain, owner, limit);
         per.iter().for_each(|key| parts.text(key));
         let seed = blake3::hash(&parts.0).into();
-        Self { seed, per, terms }
-    }
-
-    pub fn per(&self) -> &[String] {
-        &self.per
+        Self { seed, terms }
     }
 
     /// Descriptors that lack a `per` key share one bucket, so leaving it out gains nothing.
-    pub fn bucket(&self, entries: &[Entry]) -> BucketId {
+    pub fn bucket(&self, per: &[String], entries: &[Entry]) -> BucketId {
         let mut parts = Parts::default();
-        for key in self.per.iter() {
+        for key in per {
             let values = self.values(key, entries);
             parts.number(values.len());
             values.iter().for_each(|value| parts.text(value));
@@ -93,19 +88,17 @@ impl BucketNamer {
     }
 }
 
-/// The bucket of a limit that no rule states: one for each domain and set of entries.
-pub(super) fn bucket_of_all(
+/// The bucket of a limit that has no `per`: one for each domain and list of keys and values.
+pub(super) fn bucket_of_all<'a>(
     domain: &str,
     owner: &str,
     limit: &Limit,
-    entries: &[Entry],
+    entries: impl IntoIterator<Item = (&'a [u8], &'a [u8])>,
 ) -> BucketId {
-    let mut entries: SmallVec<[_; 4]> = entries.iter().collect();
-    entries.sort_unstable();
     let mut parts = Parts::of_limit(domain, owner, limit);
-    for entry in entries {
-        parts.text(&entry.key);
-        parts.text(&entry.value);
+    for (key, value) in entries {
+        parts.text(key);
+        parts.text(value);
     }
     bucket_id(blake3::hash(&parts.0))
 }

@@ -8,13 +8,16 @@ use smallvec::SmallVec;
 
 use super::compile::{Compiled, compile};
 use super::index::Index;
-use super::{Definition, Effect, Entry, Rejection, Rule};
+use super::tree::{Tree, TreeError, TreeOptions, TreeSpec, Trees, build_all};
+use super::{Definition, Effect, Entry, Origin, Rejection, Rule};
 
 /// Never changes once built. A reload builds another and swaps it in whole.
 pub struct RuleSet {
     compiled: Compiled,
     domains: HashMap<String, Index>,
     next_expiry: Option<Timestamp>,
+    trees: Trees,
+    tree_errors: Vec<TreeError>,
 }
 
 pub type Rules<'a> = SmallVec<[&'a Rule; 4]>;
@@ -37,7 +40,51 @@ impl RuleSet {
             domains: by_domain.into_iter().map(index).collect(),
             next_expiry: expiries.filter(|&end| end > now).min(),
             compiled,
+            trees: Trees::default(),
+            tree_errors: Vec::new(),
         }
+    }
+
+    /// Adds the domains that are in envoyproxy/ratelimit's format.
+    pub fn with_trees(
+        self,
+        specs: &[Arc<TreeSpec>],
+        options: TreeOptions,
+        previous: Option<&Self>,
+    ) -> Self {
+        let (trees, tree_errors) = build_all(specs, options, previous.map(Self::trees));
+        Self {
+            trees,
+            tree_errors,
+            ..self
+        }
+    }
+
+    pub fn trees(&self) -> &Trees {
+        &self.trees
+    }
+
+    pub fn tree(&self, domain: &str) -> Option<&Tree> {
+        self.trees.get(domain).map(Arc::as_ref)
+    }
+
+    pub fn has_domain(&self, domain: &str) -> bool {
+        self.domains.contains_key(domain) || self.trees.contains_key(domain)
+    }
+
+    /// The active rules and the trees' limits.
+    pub fn count(&self) -> usize {
+        let in_trees = self.trees.values().map(|tree| tree.limits().len());
+        self.active().len() + in_trees.sum::<usize>()
+    }
+
+    /// Each invalid rule and tree: where it is, and a message that says so too.
+    pub fn problems(&self) -> impl Iterator<Item = (&Origin, &dyn std::error::Error)> {
+        let rules = self
+            .rejected()
+            .iter()
+            .map(|r| (&r.definition.origin, r as _));
+        rules.chain(self.tree_errors.iter().map(|e| (&e.origin, e as _)))
     }
 
     /// The rules that are neither off nor expired.
@@ -75,7 +122,7 @@ impl RuleSet {
     pub fn applying(&self, domain: &str, entries: &[Entry]) -> Rules<'_> {
         let mut rules = self.matching(domain, entries);
         if rules.len() > 1 {
-            rules.dedup_by_key(|rule| rule.written.as_ref().map(|written| written.family));
+            rules.dedup_by_key(|rule| rule.written().map(|written| written.family));
             if rules.iter().any(|rule| rule.exempts()) {
                 rules.retain(|rule| !matches!(rule.effect, Effect::Limit(_)));
             }

@@ -7,13 +7,14 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::compile::{MAX_NAME, fits_name};
 use super::keyword::keywords;
 use crate::bucket::{Algorithm, Period};
 
 pub const DEFAULT_DOMAIN: &str = "default";
 
 /// An absent field takes its default or, in an override, the value of the rule at the root.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RuleSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -26,6 +27,7 @@ pub struct RuleSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rate: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, example = "1m")]
     pub period: Option<Period>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub burst: Option<u64>,
@@ -45,12 +47,38 @@ pub struct RuleSpec {
     pub on_failure: Option<FailurePolicy>,
     /// From then on the rule is as if `off`.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, format = DateTime)]
     pub expires_at: Option<Timestamp>,
 }
 
 impl RuleSpec {
     pub fn domain(&self) -> &str {
         self.domain.as_deref().unwrap_or(DEFAULT_DOMAIN)
+    }
+
+    /// The nearest valid name, with room left for a suffix.
+    pub fn name_from(text: &str) -> String {
+        let characters = text.chars().map(|c| if fits_name(c) { c } else { '_' });
+        characters.take(MAX_NAME - 8).collect()
+    }
+
+    /// What tells it from all other rules.
+    pub fn key(&self) -> (&str, &str) {
+        (self.domain(), &self.name)
+    }
+
+    /// As Postgres gives it back, so that equal rules compare equal.
+    pub fn as_stored(mut self) -> Self {
+        self.domain.get_or_insert_with(|| DEFAULT_DOMAIN.to_owned());
+        let in_micros = |end: Timestamp| Timestamp::from_microsecond(end.as_microsecond()).ok();
+        self.expires_at = self.expires_at.and_then(in_micros);
+        self
+    }
+
+    /// Changes whenever the rule does.
+    pub fn version(&self) -> String {
+        let json = serde_json::to_vec(self).unwrap_or_default();
+        blake3::hash(&json).to_hex()[..12].to_owned()
     }
 
     pub fn is_active(&self, now: Timestamp) -> bool {
@@ -106,11 +134,23 @@ pub struct Definition {
 pub enum Origin {
     Postgres,
     File { path: Arc<Path>, line: u64 },
+    Xds,
 }
 
 impl Origin {
+    /// Another place in the same source.
+    pub fn at_line(&self, line: u64) -> Self {
+        match self {
+            Self::File { path, .. } => Self::File {
+                path: path.clone(),
+                line,
+            },
+            other => other.clone(),
+        }
+    }
+
     /// Whether both are the same file or table, whatever the line.
-    pub(super) fn same_source(&self, other: &Self) -> bool {
+    pub fn same_source(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::File { path, .. }, Self::File { path: other, .. }) => path == other,
             _ => self == other,
@@ -122,6 +162,7 @@ impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Postgres => f.write_str("Postgres"),
+            Self::Xds => f.write_str("xDS"),
             Self::File { path, line } => write!(f, "{}:{line}", path.display()),
         }
     }

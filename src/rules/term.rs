@@ -46,6 +46,10 @@ impl Term {
         &self.key
     }
 
+    pub fn is_exact(&self) -> bool {
+        matches!(self.test, Test::Exact(_))
+    }
+
     /// The plain test, for explaining. Decisions go through the index.
     pub fn holds(&self, entries: &[Entry]) -> bool {
         let holds = |entry: &Entry| entry.key == self.key.as_bytes() && self.accepts(&entry.value);

@@ -5,13 +5,15 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use anyhow::Context;
+use axum::Router;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 
-use super::Secret;
 use super::connection::Connections;
 use super::listener::{Address, Listener};
 use super::tls::Tls;
-use crate::admin::{self, Token};
+use super::worker::start_thread;
+use super::{Secret, Server, ratelimit};
+use crate::admin::{self, Operations, Replica, Token};
 
 #[derive(clap::Args, Clone, Debug)]
 #[command(next_help_heading = "Admin", about = None, long_about = None)]
@@ -45,63 +47,100 @@ pub struct AdminSettings {
 pub(super) struct AdminPort {
     listener: Listener,
     tls: Option<Tls>,
-    token: Token,
-    /// The token, if nobody knows it yet.
-    made_up: Option<String>,
 }
 
 impl AdminSettings {
-    /// `None` if the port stays closed.
-    pub(super) async fn open(&self) -> anyhow::Result<Option<AdminPort>> {
-        let token = Secret::read(self.admin_token.as_ref(), self.admin_token_file.as_deref())?;
-        if let Some(token) = token {
-            return self.bind(&self.admin_addr, &token).await.map(Some);
+    /// With the token as text, if it was made up for someone at a terminal.
+    pub(super) fn token(&self) -> anyhow::Result<Option<(Token, Option<String>)>> {
+        let given = Secret::read(self.admin_token.as_ref(), self.admin_token_file.as_deref())?;
+        if let Some(token) = given {
+            return Ok(Some((token.parse().context("bad --admin-token")?, None)));
         }
         if !(stdin().is_terminal() && stderr().is_terminal()) {
             return Ok(None);
         }
-
         let mut random = [0; 18];
         getrandom::fill(&mut random)?;
         let token = BASE64_URL_SAFE_NO_PAD.encode(random);
-        let mut address = self.admin_addr.clone();
-        if let Address::Tcp(address) = &mut address
-            && !address.ip().is_loopback()
-        {
-            address.set_ip(Ipv4Addr::LOCALHOST.into());
-        }
-        // Nobody asked for the port, so a second replica on this machine does without it.
-        let port = self.bind(&address, &token).await;
-        let port = port.inspect_err(|error| tracing::warn!("no console: {error:#}"));
-        let made_up = Some(token);
-        Ok(port.ok().map(|port| AdminPort { made_up, ..port }))
+        Ok(Some((token.parse()?, Some(token))))
     }
 
-    async fn bind(&self, address: &Address, token: &str) -> anyhow::Result<AdminPort> {
+    async fn bind(&self, address: &Address) -> anyhow::Result<AdminPort> {
         let files = self.admin_tls_cert.clone().zip(self.admin_tls_key.clone());
-        let tls = files.map(|(cert, key)| Tls::start(cert, key, None));
         Ok(AdminPort {
-            token: token.parse().context("bad --admin-token")?,
-            tls: tls.transpose()?,
+            tls: files
+                .map(|(cert, key)| Tls::start(cert, key, None))
+                .transpose()?,
             listener: Listener::bind("--admin-addr", address).await?,
-            made_up: None,
         })
     }
 }
 
+/// `None` if the port stays closed.
+pub(super) async fn open(server: &Server) -> anyhow::Result<Option<AdminPort>> {
+    let settings = &server.settings.admin;
+    let mut address = settings.admin_addr.clone();
+    match &server.token {
+        None if server.drop_in.is_none() => Ok(None),
+        None | Some((_, None)) => settings.bind(&address).await.map(Some),
+        Some((_, Some(_made_up))) => {
+            if let Address::Tcp(address) = &mut address
+                && !address.ip().is_loopback()
+            {
+                address.set_ip(Ipv4Addr::LOCALHOST.into());
+            }
+            // Nobody asked for the port, so a second replica on this machine does without it.
+            let port = settings.bind(&address).await;
+            Ok(port
+                .inspect_err(|error| tracing::warn!("no console: {error:#}"))
+                .ok())
+        }
+    }
+}
+
 impl AdminPort {
-    /// Serves on the current thread, away from the decisions.
-    pub fn serve(self, connections: &Connections) {
+    /// Serves on a thread of its own, where a large edit holds up neither decisions nor probes.
+    pub fn serve(self, server: &Server) -> anyhow::Result<()> {
+        let thread = start_thread("admin".into())?;
+        let _on_that_thread = thread.enter();
+        let catalog = &server.shared.catalog;
+        let mut router = Router::new();
+        if server.drop_in.is_some() {
+            router = ratelimit::rlconfig(catalog.clone());
+        }
+        if let Some((token, made_up)) = &server.token {
+            let replica = Replica {
+                name: replica_name(server),
+                limiter: server.limiter()?,
+                shared: server.shared.clone(),
+                redis: server.redis.clone(),
+            };
+            let operations = Operations {
+                database: server.database.clone(),
+                replica: Some(replica),
+            };
+            router = router.merge(admin::router(operations, token.clone()));
+            self.announce(made_up.as_deref());
+        }
+        Connections::new(&server.settings.process).serve_here(self.listener, router, self.tls);
+        Ok(())
+    }
+
+    fn announce(&self, made_up_token: Option<&str>) {
         let link = match (&self.listener.address, &self.tls) {
             (Address::Tcp(address), None) => format!("http://{address}/"),
             (Address::Tcp(address), Some(_)) => format!("https://{address}/"),
             (socket @ Address::Unix(_), _) => format!("{socket} "),
         };
-        match &self.made_up {
+        match made_up_token {
             // Straight to the terminal: a token never goes through the log.
             Some(token) => drop(writeln!(stderr(), "\n  Console: {link}#token={token}\n")),
             None => tracing::info!("admin API and console on {link}"),
         }
-        connections.serve_here(self.listener, admin::router(self.token), self.tls);
     }
+}
+
+fn replica_name(server: &Server) -> String {
+    let (host, grpc) = (rustix::system::uname(), &server.settings.ports.grpc_addr);
+    format!("{} (gRPC on {grpc})", host.nodename().to_string_lossy())
 }

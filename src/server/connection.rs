@@ -1,7 +1,6 @@
 //! The life of a connection on any port: its cap, TLS, HTTP limits, retirement and shutdown.
 
 use std::error::Error;
-use std::hash::{BuildHasher, RandomState};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,8 +16,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::Settings;
 use super::listener::{Accepted, Listener};
+use super::settings::ProcessSettings;
 use super::tls::Tls;
 
 /// As many as Envoy puts on one connection.
@@ -27,6 +26,10 @@ const MAX_STREAMS: u32 = 1024;
 /// would look like an attack and cost Envoy its connection.
 const MAX_PENDING_RESETS: usize = 16 * MAX_STREAMS as usize;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// For the next request on an HTTP/1.1 connection. Clients drop idle ones sooner, so none is
+/// caught sending.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_HTTP1_BUFFER: usize = 64 * 1024;
 const PING_INTERVAL: Duration = Duration::from_secs(60);
 /// For calls in flight on a connection that has been asked to close.
 const CLOSING_GRACE: Duration = Duration::from_secs(10);
@@ -56,7 +59,7 @@ pub(super) struct Connection {
 }
 
 impl Connections {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &ProcessSettings) -> Self {
         Self {
             slots: Semaphore::new(settings.max_connections as usize).into(),
             cap: settings.max_connections,
@@ -81,7 +84,7 @@ impl Connections {
                     continue;
                 };
                 // Up to a tenth younger, so that connections made together do not end together.
-                let jitter = (RandomState::new().hash_one(()) % 100) as u32;
+                let jitter = fastrand::u32(..100);
                 serve(Connection {
                     socket,
                     tls: tls.clone(),
@@ -147,7 +150,7 @@ impl Connection {
             let Some(tls) = &self.tls else {
                 return serve_http(stream, service, protocol, retire).await;
             };
-            let stream = timeout(HANDSHAKE_TIMEOUT, tls.acceptor().accept(stream)).await??;
+            let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??;
             serve_http(stream, service, protocol, retire).await
         };
         if let Err(error) = served.await {
@@ -164,6 +167,10 @@ async fn serve_http(
     retire: impl Future<Output = ()>,
 ) -> Served {
     let mut http = auto::Builder::new(TokioExecutor::new());
+    http.http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT)
+        .max_buf_size(MAX_HTTP1_BUFFER);
     http.http2()
         .timer(TokioTimer::new())
         .max_concurrent_streams(MAX_STREAMS)

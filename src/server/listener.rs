@@ -1,6 +1,6 @@
 //! Listening sockets, TCP and Unix.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -32,6 +32,28 @@ impl FromStr for Address {
         let address = std::net::ToSocketAddrs::to_socket_addrs(text).ok();
         let address = address.and_then(|addresses| addresses.min()).map(Self::Tcp);
         address.ok_or("write HOST:PORT, such as 0.0.0.0:8081 or [::]:8081, or unix:PATH")
+    }
+}
+
+/// An address, or `off`.
+#[derive(Clone, Debug)]
+pub struct OptionalAddress(Option<Address>);
+
+impl FromStr for OptionalAddress {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let on = !text.trim().eq_ignore_ascii_case("off");
+        on.then(|| text.parse()).transpose().map(Self)
+    }
+}
+
+impl OptionalAddress {
+    pub(super) async fn bind(&self, flag: &str) -> anyhow::Result<Option<Listener>> {
+        match &self.0 {
+            Some(address) => Listener::bind(flag, address).await.map(Some),
+            None => Ok(None),
+        }
     }
 }
 
@@ -67,9 +89,15 @@ impl Listener {
 
     fn bind_tcp(address: SocketAddr) -> io::Result<Self> {
         let socket = match address {
-            SocketAddr::V4(_) => TcpSocket::new_v4(),
-            SocketAddr::V6(_) => TcpSocket::new_v6(),
-        }?;
+            SocketAddr::V4(_) => TcpSocket::new_v4()?,
+            SocketAddr::V6(_) => match TcpSocket::new_v6() {
+                // `[::]` means every address, also where the kernel has no IPv6.
+                Err(_) if address.ip().is_unspecified() => {
+                    return Self::bind_tcp((Ipv4Addr::UNSPECIFIED, address.port()).into());
+                }
+                socket => socket?,
+            },
+        };
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         Ok(Self {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::{StatusCode, Uri, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge};
@@ -14,6 +14,7 @@ use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
+use super::Server;
 use super::connection::Connections;
 use crate::api::grpc::HEALTH_NAMES;
 use crate::limiter::Shared;
@@ -29,6 +30,7 @@ const COLLECT_INTERVAL: Duration = Duration::from_millis(250);
 #[derive(Clone, Default)]
 pub(super) struct Readiness {
     ready: Arc<AtomicBool>,
+    draining: Arc<AtomicBool>,
     grpc_health: HealthReporter,
 }
 
@@ -39,7 +41,20 @@ impl Readiness {
         readiness
     }
 
-    pub async fn set(&self, ready: bool) {
+    pub async fn become_ready(&self) {
+        self.set(true).await;
+    }
+
+    pub async fn drain(&self) {
+        self.draining.store(true, Ordering::Relaxed);
+        self.set(false).await;
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining.load(Ordering::Relaxed)
+    }
+
+    async fn set(&self, ready: bool) {
         let status = if ready {
             ServingStatus::Serving
         } else {
@@ -66,15 +81,12 @@ pub(super) struct Monitoring {
     shared: Arc<Shared>,
     connections: Connections,
     readiness: Readiness,
+    as_ratelimit: bool,
 }
 
 impl Monitoring {
-    /// Installs the process's metrics recorder.
-    pub fn start(
-        shared: Arc<Shared>,
-        connections: Connections,
-        readiness: Readiness,
-    ) -> anyhow::Result<Arc<Self>> {
+    /// Installs the process's metrics recorder, and gives the port's routes.
+    pub fn start(server: &Server) -> anyhow::Result<Router> {
         let prometheus = PrometheusBuilder::new()
             .set_buckets(&SECONDS)?
             .set_buckets_for_metric(Matcher::Suffix("batch_size".into()), &BATCH_SIZES)?
@@ -85,20 +97,29 @@ impl Monitoring {
         let monitoring = Arc::new(Self {
             prometheus,
             process,
-            shared,
-            connections,
-            readiness,
+            shared: server.shared.clone(),
+            connections: server.connections.clone(),
+            readiness: server.readiness.clone(),
+            as_ratelimit: server.drop_in.is_some(),
         });
         tokio::spawn(monitoring.clone().keep_collecting());
-        Ok(monitoring)
-    }
 
-    pub fn router(self: Arc<Self>) -> Router {
-        Router::new()
+        let path = server
+            .drop_in
+            .as_ref()
+            .and_then(|drop_in| drop_in.metrics_path.clone());
+        // Compared, not routed: the router would read the setting as a pattern.
+        let elsewhere = async move |uri: Uri, monitoring| match path.as_deref() == Some(uri.path())
+        {
+            true => Ok(scrape(monitoring).await),
+            false => Err(StatusCode::NOT_FOUND),
+        };
+        let router = Router::new()
             .route("/metrics", get(scrape))
             .route("/healthz", get("ok\n"))
             .route("/readyz", get(readyz))
-            .with_state(self)
+            .fallback(elsewhere);
+        Ok(router.with_state(monitoring))
     }
 
     /// Without this, samples would pile up between scrapes.
@@ -116,6 +137,11 @@ async fn scrape(State(monitoring): State<Arc<Monitoring>>) -> impl IntoResponse 
     shared.ledger.collect();
     shared.catalog.update_metrics();
     monitoring.process.collect();
+    if monitoring.as_ratelimit {
+        let [valid, invalid] = shared.catalog.builds();
+        counter!("ratelimit_service_config_load_success").absolute(valid);
+        counter!("ratelimit_service_config_load_error").absolute(invalid);
+    }
     gauge!("rategate_local_buckets").set(shared.memory.held() as f64);
     gauge!("rategate_connections").set(monitoring.connections.open() as f64);
     let content_type = [(
@@ -142,7 +168,7 @@ fn describe() {
         ("rategate_degraded_total", "Calls decided without Redis"),
         (
             "rategate_near_limit_total",
-            "Allowed calls that left a fifth of the bucket or less",
+            "Allowed calls that left the bucket nearly empty",
         ),
         (
             "rategate_unmatched_total",
@@ -214,6 +240,7 @@ fn describe() {
     // A series that starts at 0 lets `rate()` see its first event.
     counter!("rategate_overload_total", "bound" => "connections").absolute(0);
     counter!("rategate_overload_total", "bound" => "redis_queue").absolute(0);
+    counter!("rategate_overload_total", "bound" => "memory").absolute(0);
     counter!("rategate_redis_errors_total").absolute(0);
     counter!("rategate_local_evictions_total").absolute(0);
     counter!("rategate_rules_refresh_errors_total").absolute(0);

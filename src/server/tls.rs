@@ -6,12 +6,15 @@ use std::time::Duration;
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
+use rustls::client::verify_server_name;
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::WebPkiClientVerifier;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::{RootCertStore, ServerConfig};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
 
 use super::read_file;
 
@@ -46,18 +49,27 @@ pub struct TlsSettings {
         requires = "tls_cert"
     )]
     pub tls_client_ca: Option<PathBuf>,
+
+    /// Of those clients, admit only the ones whose certificate has this name
+    #[arg(long, env = "RATEGATE_TLS_CLIENT_NAME", value_name = "NAME")]
+    #[arg(requires = "tls_client_ca", value_parser = |name: &str| ServerName::try_from(name.to_owned()))]
+    pub tls_client_name: Option<ServerName<'static>>,
 }
 
 impl TlsSettings {
     pub(super) fn decision_ports(&self) -> anyhow::Result<Option<Tls>> {
         let files = self.tls_cert.clone().zip(self.tls_key.clone());
         let start = |(cert, key)| Tls::start(cert, key, self.tls_client_ca.clone());
-        files.map(start).transpose()
+        let (tls, client_name) = (files.map(start).transpose()?, self.tls_client_name.clone());
+        Ok(tls.map(|tls| Tls { client_name, ..tls }))
     }
 }
 
 #[derive(Clone)]
-pub(super) struct Tls(Arc<ArcSwap<ServerConfig>>);
+pub(super) struct Tls {
+    config: Arc<ArcSwap<ServerConfig>>,
+    client_name: Option<ServerName<'static>>,
+}
 
 struct Files {
     cert: PathBuf,
@@ -81,13 +93,27 @@ impl Tls {
             client_ca,
         };
         let contents = files.read()?;
-        let tls = Self(Arc::new(ArcSwap::from_pointee(files.config(&contents)?)));
+        let tls = Self {
+            config: Arc::new(ArcSwap::from_pointee(files.config(&contents)?)),
+            client_name: None,
+        };
         tokio::spawn(tls.clone().follow(files, contents));
         Ok(tls)
     }
 
-    pub fn acceptor(&self) -> TlsAcceptor {
-        self.0.load_full().into()
+    pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        stream: S,
+    ) -> anyhow::Result<TlsStream<S>> {
+        let stream = TlsAcceptor::from(self.config.load_full())
+            .accept(stream)
+            .await?;
+        if let Some(name) = &self.client_name {
+            let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
+            let certificate = chain.first().context("the client has no certificate")?;
+            verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
+        }
+        Ok(stream)
     }
 
     async fn follow(self, files: Files, first: Contents) {
@@ -101,7 +127,7 @@ impl Tls {
             known = None;
             match contents.and_then(|contents| files.config(known.insert(contents))) {
                 Ok(config) => {
-                    self.0.store(config.into());
+                    self.config.store(config.into());
                     tracing::info!("reloaded the certificate {}", files.cert.display());
                 }
                 Err(error) => tracing::error!("the previous certificate stays in use: {error:#}"),

@@ -1,23 +1,20 @@
 //! The decision threads.
 //!
-//! Each has its own single-threaded runtime, limiter and Redis connection, which takes half the
-//! CPU of one runtime shared by all. A connection stays on the worker that it is dealt to.
+//! Each has its own single-threaded runtime, limiter and Redis connection, so a call never
+//! changes threads. A connection stays on the worker that it is dealt to.
 
 use std::sync::Arc;
 
 use hyper_util::service::TowerToHyperService;
 use tokio::runtime::{Builder, Handle};
 
-use super::Settings;
+use super::Server;
 use super::connection::{Connection, Connections, Protocol};
 use super::listener::Listener;
-use super::monitoring::Readiness;
 use super::tls::Tls;
+use super::traces::Traces;
 use crate::api::grpc::Grpc;
-use crate::api::{Api, http};
-use crate::limiter::{Limiter, Shared};
-use crate::store::RedisStore;
-use crate::store::redis::RedisSettings;
+use crate::api::{Api, Budget, http};
 
 #[derive(Clone, Copy)]
 pub(super) enum Port {
@@ -38,41 +35,28 @@ struct Worker {
     load: Arc<()>,
 }
 
-impl Workers {
-    pub fn start(
-        settings: &Settings,
-        shared: &Arc<Shared>,
-        redis: Option<&Arc<RedisSettings>>,
-        readiness: &Readiness,
-        connections: &Connections,
-    ) -> anyhow::Result<Self> {
-        let cpus = || std::thread::available_parallelism().map_or(1, usize::from);
-        let start = |number| {
-            let runtime = Builder::new_current_thread().enable_all().build()?;
-            let handle = runtime.handle().clone();
-            std::thread::Builder::new()
-                .name(format!("worker-{number}"))
-                .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+/// Starts a thread that runs whatever is spawned on the handle.
+pub(super) fn start_thread(name: String) -> std::io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new()
+        .name(name)
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
+}
 
-            let _on_the_worker = handle.enter();
-            let redis = redis.map(RedisStore::start).transpose()?;
-            let headers = &settings.headers;
-            let api = Arc::new(Api {
-                limiter: Limiter::new(shared.clone(), redis),
-                backend_headers: headers.headers(headers.for_backends),
-                envoy_headers: headers.headers(headers.for_envoy),
-            });
-            anyhow::Ok(Worker {
-                runtime: handle.clone(),
-                grpc: Grpc::new(api.clone(), readiness.grpc_health()),
-                http: TowerToHyperService::new(http::router(api)),
-                load: Arc::default(),
-            })
-        };
-        let count = settings.workers.map_or_else(cpus, usize::from);
+impl Workers {
+    pub fn start(server: &Server) -> anyhow::Result<Self> {
+        let cpus = || std::thread::available_parallelism().map_or(1, usize::from);
+        let count = server
+            .settings
+            .process
+            .workers
+            .map_or_else(cpus, usize::from);
+        let start = |number| Worker::start(server, number);
         Ok(Self {
             workers: (0..count).map(start).collect::<Result<_, _>>()?,
-            connections: connections.clone(),
+            connections: server.connections.clone(),
         })
     }
 
@@ -88,6 +72,29 @@ impl Workers {
 }
 
 impl Worker {
+    fn start(server: &Server, number: usize) -> anyhow::Result<Self> {
+        let runtime = start_thread(format!("worker-{number}"))?;
+        let _on_the_worker = runtime.enter();
+        let api = Arc::new(Api {
+            limiter: server.limiter()?,
+            backend_headers: server.settings.answers.for_backends(),
+            envoy: server.settings.answers.for_envoy(),
+            tracer: server.traces.as_ref().map(Traces::tracer),
+            budget: Budget::default(),
+        });
+        let mut router = http::router(api.clone());
+        if let Some(drop_in) = &server.drop_in {
+            let (catalog, redis) = (server.shared.catalog.clone(), server.redis.clone());
+            router = router.merge(drop_in.healthcheck(server.readiness.clone(), catalog, redis));
+        }
+        Ok(Self {
+            runtime: runtime.clone(),
+            grpc: Grpc::new(api, server.readiness.grpc_health()),
+            http: TowerToHyperService::new(router),
+            load: Arc::default(),
+        })
+    }
+
     fn serve(&self, connection: Connection, port: Port) {
         let (grpc, http, load) = (self.grpc.clone(), self.http.clone(), self.load.clone());
         self.runtime.spawn(async move {

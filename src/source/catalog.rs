@@ -1,13 +1,17 @@
 //! Adds up what the sources have read, and keeps the live snapshot.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use arc_swap::{ArcSwapOption, Guard};
+use futures_util::FutureExt;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 
+use super::in_background;
+use crate::rules::tree::{TreeOptions, TreeSpec};
 use crate::rules::{Definition, Origin, RuleSet};
 
 /// A broken import can reject thousands of rules at once.
@@ -19,11 +23,16 @@ pub struct Catalog {
     sources: Mutex<Vec<Source>>,
     changed: Notify,
     loaded: SetOnce<()>,
+    hurry: Notify,
+    tree_options: TreeOptions,
+    /// Snapshots built from sources that were all valid, and from others.
+    builds: [AtomicU64; 2],
 }
 
 struct Source {
     status: SourceStatus,
-    definitions: Option<Vec<Arc<Definition>>>,
+    /// `None` until it has loaded.
+    holds: Option<Contribution>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -39,10 +48,26 @@ pub struct SourceStatus {
 }
 
 /// All that one source holds.
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Contribution {
     pub definitions: Vec<Arc<Definition>>,
+    pub trees: Vec<Arc<TreeSpec>>,
+    /// The domains that files name at their top, with rules or without.
+    pub domains: Vec<String>,
     pub unreadable: Vec<String>,
+}
+
+impl<'a> FromIterator<&'a Contribution> for Contribution {
+    fn from_iter<I: IntoIterator<Item = &'a Self>>(parts: I) -> Self {
+        let mut all = Self::default();
+        for part in parts {
+            all.definitions.extend_from_slice(&part.definitions);
+            all.trees.extend_from_slice(&part.trees);
+            all.domains.extend_from_slice(&part.domains);
+            all.unreadable.extend_from_slice(&part.unreadable);
+        }
+        all
+    }
 }
 
 /// Invalid rules in a file, which stop the start: there is no last good version to serve.
@@ -51,6 +76,13 @@ pub struct Contribution {
 pub struct BadStart(pub Vec<String>);
 
 impl Catalog {
+    pub fn new(tree_options: TreeOptions) -> Self {
+        Self {
+            tree_options,
+            ..Self::default()
+        }
+    }
+
     /// No snapshot is built until every source added has loaded.
     pub fn add_source(self: &Arc<Self>, name: String) -> Feed {
         let mut sources = self.sources.lock();
@@ -59,7 +91,7 @@ impl Catalog {
                 name,
                 ..SourceStatus::default()
             },
-            definitions: None,
+            holds: None,
         });
         Feed {
             catalog: self.clone(),
@@ -77,6 +109,18 @@ impl Catalog {
         self.loaded.wait().await;
     }
 
+    /// Has Postgres read now, since NOTIFY does not arrive everywhere.
+    pub fn hurry(&self) {
+        self.hurry.notify_one();
+    }
+
+    /// How many snapshots were built from valid sources, and how many from others.
+    pub fn builds(&self) -> [u64; 2] {
+        self.builds
+            .each_ref()
+            .map(|count| count.load(Ordering::Relaxed))
+    }
+
     pub fn sources(&self) -> Vec<SourceStatus> {
         let sources = self.sources.lock();
         sources.iter().map(|source| source.status.clone()).collect()
@@ -85,14 +129,19 @@ impl Catalog {
     /// Builds a snapshot whenever a source changes or a rule expires. Returns only a bad start.
     pub async fn keep_current(&self) -> BadStart {
         loop {
-            if let Some(definitions) = self.definitions() {
-                let previous = self.live.load_full();
-                let build = {
-                    let previous = previous.clone();
-                    move || RuleSet::new(&definitions, previous.as_deref(), Timestamp::now())
-                };
-                let rules = tokio::task::spawn_blocking(build).await;
-                let rules = rules.expect("building a snapshot does not panic");
+            // What has changed so far goes into this snapshot.
+            self.changed.notified().now_or_never();
+            if let Some(all) = self.all() {
+                let (previous, all_readable) = (self.live.load_full(), all.unreadable.is_empty());
+                let (last_good, options) = (previous.clone(), self.tree_options);
+                let rules = in_background(move || {
+                    let last_good = last_good.as_deref();
+                    let rules = RuleSet::new(&all.definitions, last_good, Timestamp::now());
+                    rules.with_trees(&all.trees, options, last_good)
+                });
+                let rules = rules.await;
+                let valid = all_readable && rules.problems().next().is_none();
+                self.builds[usize::from(!valid)].fetch_add(1, Ordering::Relaxed);
                 if previous.is_none()
                     && let Some(bad_start) = bad_start(&rules)
                 {
@@ -106,10 +155,10 @@ impl Catalog {
         }
     }
 
-    fn definitions(&self) -> Option<Vec<Arc<Definition>>> {
+    /// What the sources hold, once each has loaded.
+    pub fn all(&self) -> Option<Contribution> {
         let sources = self.sources.lock();
-        let each = sources.iter().map(|source| source.definitions.as_deref());
-        Some(each.collect::<Option<Vec<_>>>()?.concat())
+        sources.iter().map(|source| source.holds.as_ref()).collect()
     }
 
     fn time_to_next_expiry(&self) -> Duration {
@@ -124,9 +173,9 @@ impl Catalog {
     pub fn update_metrics(&self) {
         let (sources, live) = (self.sources(), self.live());
         let unreadable: usize = sources.iter().map(|source| source.unreadable.len()).sum();
-        let (loaded, rejected) = live.as_ref().map_or((0, 0), |rules| {
-            (rules.active().len(), rules.rejected().len())
-        });
+        let (loaded, rejected) = live
+            .as_ref()
+            .map_or((0, 0), |rules| (rules.count(), rules.problems().count()));
         let stalest = sources.iter().map(|s| s.refreshed_at.unwrap_or_default());
         let stalest = stalest.min().unwrap_or_else(Timestamp::now);
         metrics::gauge!("rategate_rules_loaded").set(loaded as f64);
@@ -137,17 +186,18 @@ impl Catalog {
 }
 
 fn bad_start(rules: &RuleSet) -> Option<BadStart> {
-    let in_files = rules.rejected().iter();
-    let in_files = in_files.filter(|r| matches!(r.definition.origin, Origin::File { .. }));
-    let problems: Vec<_> = in_files.map(ToString::to_string).collect();
+    let in_files = rules
+        .problems()
+        .filter(|(origin, _)| matches!(origin, Origin::File { .. }));
+    let problems: Vec<_> = in_files.map(|(_, problem)| problem.to_string()).collect();
     (!problems.is_empty()).then_some(BadStart(problems))
 }
 
 fn log_reload(rules: &RuleSet, previous: Option<&RuleSet>) {
-    for rejection in rules.rejected().iter().take(MAX_LOGGED_REJECTIONS) {
+    for (_, rejection) in rules.problems().take(MAX_LOGGED_REJECTIONS) {
         tracing::error!("rule rejected; its last good version, if any, serves: {rejection}");
     }
-    let (active, rejected) = (rules.active().len(), rules.rejected().len());
+    let (active, rejected) = (rules.count(), rules.problems().count());
     match previous {
         Some(_) => tracing::info!(active, rejected, "rules reloaded"),
         None => tracing::debug!(active, rejected, "rules loaded"),
@@ -174,9 +224,21 @@ impl Feed {
         for problem in new.take(MAX_LOGGED_REJECTIONS) {
             tracing::error!("cannot read rules; the last good ones, if any, serve: {problem}");
         }
-        source.status.unreadable = contribution.unreadable;
-        source.definitions = Some(contribution.definitions);
+        source
+            .status
+            .unreadable
+            .clone_from(&contribution.unreadable);
+        source.holds = Some(contribution);
         self.catalog.changed.notify_one();
+    }
+
+    /// Waits for [`Catalog::hurry`].
+    pub async fn hurried(&self) {
+        self.catalog.hurry.notified().await;
+    }
+
+    pub fn tree_options(&self) -> TreeOptions {
+        self.catalog.tree_options
     }
 
     /// The source was read, and holds what it held.

@@ -10,30 +10,31 @@ use notify::{RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::Notify;
 use walkdir::WalkDir;
 
-use super::yaml::{self, FileError, MAX_FILE_BYTES};
-use super::{BadStart, Contribution, Feed};
-use crate::rules::Definition;
+use super::yaml::{self, Convention, FileError, MAX_FILE_BYTES};
+use super::{BadStart, Contribution, Feed, in_background};
 
 /// An editor saves in several steps, and the state between them is not worth reading.
 const SETTLE: Duration = Duration::from_millis(100);
 
 pub struct Files {
     root: PathBuf,
+    convention: Convention,
     known: BTreeMap<Arc<Path>, File>,
 }
 
 #[derive(Default)]
 struct File {
     digest: Option<blake3::Hash>,
-    last_good: Vec<Arc<Definition>>,
-    problem: Option<String>,
+    /// Its last good rules, and why it cannot be read if it cannot.
+    holds: Contribution,
 }
 
 impl Files {
     /// Reads `root` for the first time, when every file must be readable.
-    pub fn open(root: &Path) -> Result<Self, BadStart> {
+    pub fn open(root: &Path, convention: Convention) -> Result<Self, BadStart> {
         let mut files = Self {
             root: root.to_owned(),
+            convention,
             known: BTreeMap::new(),
         };
         files.refresh().map_err(|e| BadStart(vec![e.to_string()]))?;
@@ -45,11 +46,7 @@ impl Files {
     }
 
     pub fn contribution(&self) -> Contribution {
-        let files = || self.known.values();
-        Contribution {
-            definitions: files().flat_map(|file| file.last_good.clone()).collect(),
-            unreadable: files().filter_map(|file| file.problem.clone()).collect(),
-        }
+        self.known.values().map(|file| &file.holds).collect()
     }
 
     /// Feeds the catalog for ever: on change, and on the timer where no change is reported.
@@ -64,9 +61,8 @@ impl Files {
         loop {
             let _ = tokio::time::timeout(interval, touched.notified()).await;
             tokio::time::sleep(SETTLE).await;
-            let refresh = tokio::task::spawn_blocking(move || (self.refresh(), self));
             let changed;
-            (changed, self) = refresh.await.expect("reading files does not panic");
+            (changed, self) = in_background(move || (self.refresh(), self)).await;
             match changed {
                 Ok(true) => feed.loaded(self.contribution()),
                 Ok(false) => feed.unchanged(),
@@ -94,30 +90,33 @@ impl Files {
 
     /// Whether anything changed. A file that has left the folder takes its rules with it.
     fn refresh(&mut self) -> Result<bool, FileError> {
-        let paths =
-            list(&self.root).map_err(|e| FileError::new(&self.root.as_path().into(), None, e))?;
+        let paths = list(&self.root, self.convention)
+            .map_err(|e| FileError::new(&self.root.as_path().into(), None, e))?;
         let mut changed = !self.known.keys().eq(&paths);
         self.known
             .retain(|path, _| paths.binary_search(path).is_ok());
         for path in paths {
-            changed |= self.known.entry(path.clone()).or_default().refresh(&path);
+            changed |= self
+                .known
+                .entry(path.clone())
+                .or_default()
+                .refresh(&path, self.convention);
         }
         Ok(changed)
     }
 }
 
 impl File {
-    fn refresh(&mut self, path: &Arc<Path>) -> bool {
+    fn refresh(&mut self, path: &Arc<Path>, convention: Convention) -> bool {
         let bytes = read(path).map_err(|error| FileError::new(path, None, error));
         let digest = bytes.as_deref().ok().map(blake3::hash);
-        if digest == self.digest && (digest.is_some() || self.problem.is_some()) {
+        if digest == self.digest && (digest.is_some() || !self.holds.unreadable.is_empty()) {
             return false;
         }
         self.digest = digest;
-        let parsed = bytes.and_then(|bytes| yaml::parse(path, &bytes));
-        self.problem = parsed.as_ref().err().map(ToString::to_string);
-        if let Ok(definitions) = parsed {
-            self.last_good = definitions;
+        match bytes.and_then(|bytes| yaml::parse(path, &bytes, convention)) {
+            Ok(parsed) => self.holds = parsed,
+            Err(error) => self.holds.unreadable = vec![error.to_string()],
         }
         true
     }
@@ -125,13 +124,15 @@ impl File {
 
 /// `root` if it is a file, else the YAML files below it, sorted. Names that start with a dot are
 /// left out, such as a ConfigMap's `..data`, which holds every file a second time.
-fn list(root: &Path) -> io::Result<Vec<Arc<Path>>> {
+fn list(root: &Path, convention: Convention) -> io::Result<Vec<Arc<Path>>> {
     if !root.metadata()?.is_dir() {
         return Ok(vec![root.into()]);
     }
     let is_yaml = |path: &Path| {
         let extension = path.extension().unwrap_or_default();
-        extension.eq_ignore_ascii_case("yaml") || extension.eq_ignore_ascii_case("yml")
+        convention == Convention::Ratelimit
+            || extension.eq_ignore_ascii_case("yaml")
+            || extension.eq_ignore_ascii_case("yml")
     };
     let is_hidden = |path: &Path| {
         let name = path.file_name().unwrap_or_default();

@@ -3,6 +3,8 @@
 //! Every query runs inside a transaction and prepares no named statement, so that it works through
 //! PgBouncer in transaction mode.
 
+mod editor;
+mod history;
 mod row;
 mod schema;
 mod watch;
@@ -11,13 +13,16 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use sqlx::postgres::PgConnectOptions;
-use sqlx::{ConnectOptions, PgConnection};
+use sqlx::{ConnectOptions, Connection, PgConnection};
 
-pub use self::schema::migrate;
+pub use self::editor::Editor;
+pub use self::history::{HistoryFilter, Revision};
 pub use self::watch::watch;
 
 /// sqlx sets no TCP keepalive, so only a timeout finds a server that has gone silent.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// For a migration, or for reading or writing every rule.
+const WORK_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// `--database-url`, parsed. It holds a password, so `Display` shows only the place.
 #[derive(Clone)]
@@ -33,13 +38,45 @@ pub enum DatabaseError {
         "cannot create or update the schema `rategate`; run `rategate migrate` as a role that may: {0}"
     )]
     Migration(sqlx::migrate::MigrateError),
-    #[error(transparent)]
-    Sql(#[from] sqlx::Error),
+    #[error("the database has no schema `rategate` yet; run `rategate migrate`")]
+    NoSchema,
+    #[error("Postgres: {0}")]
+    Sql(sqlx::Error),
+}
+
+impl DatabaseError {
+    /// Whether Postgres refused a value, so that trying again will not help.
+    pub fn is_about_the_data(&self) -> bool {
+        let Self::Sql(sqlx::Error::Database(error)) = self else {
+            return false;
+        };
+        error
+            .code()
+            .is_some_and(|code| code.starts_with("22") || code.starts_with("23"))
+    }
+}
+
+impl From<sqlx::Error> for DatabaseError {
+    fn from(error: sqlx::Error) -> Self {
+        const UNDEFINED_TABLE: &str = "42P01";
+        match error.as_database_error().and_then(|error| error.code()) {
+            Some(code) if code == UNDEFINED_TABLE => Self::NoSchema,
+            _ => Self::Sql(error),
+        }
+    }
 }
 
 impl Database {
-    pub async fn connect(&self) -> Result<PgConnection, DatabaseError> {
+    async fn connect(&self) -> Result<PgConnection, DatabaseError> {
         within(CONNECT_TIMEOUT, self.0.connect()).await
+    }
+
+    /// Applies the migrations that the database lacks, and says whether there were any.
+    pub async fn migrate(&self) -> Result<bool, DatabaseError> {
+        let mut connection = self.connect().await?;
+        let migrated = within(WORK_TIMEOUT, schema::migrate(&mut connection)).await?;
+        within(CONNECT_TIMEOUT, connection.close()).await?;
+        Ok(migrated)
     }
 }
 

@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_saphyr::{Error, MessageFormatter, Spanned, UserMessageFormatter};
+use serde_saphyr::{Error, FlowMap, MessageFormatter, Spanned, UserMessageFormatter};
 
-use crate::rules::{Definition, Origin, RuleSpec};
+use super::Contribution;
+use crate::rules::tree::{NodeSpec, TreeSpec};
+use crate::rules::{DEFAULT_DOMAIN, Definition, Origin, RuleSpec};
 
 /// About half a million rules.
 pub const MAX_FILE_BYTES: u64 = 64 * 1024 * 1024;
@@ -28,6 +30,38 @@ const SYNONYMS: [(&str, &str); 12] = [
     ("replaces", "overrides"),
     ("limits", "rules"),
 ];
+
+/// Where the fields of envoyproxy/ratelimit's format go. That service ignores one that is misplaced.
+const PLACES: [(&[&str], &str); 4] = [
+    (&["rules", "domain"], "at the top of the file"),
+    (
+        &["unit", "requests_per_unit", "unlimited", "name", "replaces"],
+        "directly under `rate_limit`",
+    ),
+    (
+        &["key", "value", "rate_limit", "descriptors", "metadata"],
+        "in an item of `descriptors`",
+    ),
+    (
+        &[
+            "shadow_mode",
+            "quota_mode",
+            "share_threshold",
+            "detailed_metric",
+            "value_to_metric",
+        ],
+        "beside `key`, in an item of `descriptors`",
+    ),
+];
+
+/// Whose habits a folder of files follows. Either may hold both formats.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Convention {
+    #[default]
+    Ours,
+    /// Every file counts whatever its name, and a `domain` alone is a domain without limits.
+    Ratelimit,
+}
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}{}: {message}", path.display(), line.map(|n| format!(":{n}")).unwrap_or_default())]
@@ -52,10 +86,22 @@ impl FileError {
 struct Document {
     domain: Option<String>,
     rules: Option<Vec<Spanned<RuleSpec>>>,
+    #[serde(default, deserialize_with = "stated_descriptors")]
+    descriptors: Option<Vec<NodeSpec>>,
+}
+
+fn stated_descriptors<'de, D: serde::Deserializer<'de>>(
+    from: D,
+) -> Result<Option<Vec<NodeSpec>>, D::Error> {
+    NodeSpec::read_list(from).map(Some)
 }
 
 /// Reads every document of a file. Whether each rule is valid is for `RuleSet` to say.
-pub fn parse(path: &Arc<Path>, bytes: &[u8]) -> Result<Vec<Arc<Definition>>, FileError> {
+pub fn parse(
+    path: &Arc<Path>,
+    bytes: &[u8],
+    convention: Convention,
+) -> Result<Contribution, FileError> {
     // A file caught while it is being written must not read as "no limits".
     let empty = || {
         FileError::new(
@@ -68,17 +114,66 @@ pub fn parse(path: &Arc<Path>, bytes: &[u8]) -> Result<Vec<Arc<Definition>>, Fil
     if documents.is_empty() {
         return Err(empty());
     }
-    let mut definitions = Vec::new();
-    for Document { domain, rules } in documents {
-        for rule in rules.ok_or_else(empty)? {
-            let (line, mut spec) = (rule.referenced.line(), rule.value);
+    let mut all = Contribution::default();
+    let origin = |line| Origin::File {
+        path: path.clone(),
+        line,
+    };
+    for Document {
+        domain,
+        rules,
+        descriptors,
+    } in documents
+    {
+        let domain_alone = convention == Convention::Ratelimit && rules.is_none();
+        let descriptors = descriptors.or(domain_alone.then(Vec::new));
+        if rules.is_none() && descriptors.is_none() {
+            return Err(empty());
+        }
+        if let Some(descriptors) = descriptors {
+            let (domain, origin) = (domain.clone().unwrap_or_default(), origin(1));
+            all.trees.push(Arc::new(TreeSpec {
+                domain,
+                descriptors,
+                origin,
+            }));
+        }
+        let Some(rules) = rules else { continue };
+        if domain.is_some() || rules.is_empty() {
+            all.domains
+                .push(domain.clone().unwrap_or(DEFAULT_DOMAIN.to_owned()));
+        }
+        for rule in rules {
+            let (origin, mut spec) = (origin(rule.referenced.line()), rule.value);
             spec.domain = spec.domain.or_else(|| domain.clone());
-            let path = path.clone();
-            let origin = Origin::File { path, line };
-            definitions.push(Arc::new(Definition { spec, origin }));
+            all.definitions.push(Arc::new(Definition { spec, origin }));
         }
     }
-    Ok(definitions)
+    Ok(all)
+}
+
+/// A file that holds these rules, one to a line.
+pub fn write(specs: &[RuleSpec]) -> String {
+    let lines: String = specs
+        .iter()
+        .map(|spec| format!("  - {}\n", write_rule(spec)))
+        .collect();
+    format!(
+        "rules:{}\n{lines}",
+        if specs.is_empty() { " []" } else { "" }
+    )
+}
+
+pub fn write_rule(spec: &RuleSpec) -> String {
+    let domain = spec
+        .domain
+        .clone()
+        .filter(|domain| domain != DEFAULT_DOMAIN);
+    let yaml = serde_saphyr::to_string(&FlowMap(RuleSpec {
+        domain,
+        ..spec.clone()
+    }));
+    yaml.expect("a rule is plain data").trim_end().to_owned()
 }
 
 fn documents<T: DeserializeOwned>(path: &Arc<Path>, mut bytes: &[u8]) -> Result<Vec<T>, FileError> {
@@ -111,11 +206,20 @@ fn describe(error: &Error) -> String {
              write rate 1 and period 2s)"
                 .to_owned()
         }
+        Error::InvalidScalar { ty: "u32", .. } => {
+            "expected a whole number from 0 to 4294967295".to_owned()
+        }
         error => UserMessageFormatter.format_message(error).into_owned(),
     }
 }
 
 fn unknown_field(field: &str, expected: &[&str]) -> String {
+    let in_a_tree =
+        expected.contains(&"rate_limit") || expected.contains(&"replaces") || expected == ["name"];
+    if in_a_tree && let Some((_, place)) = PLACES.iter().find(|(fields, _)| fields.contains(&field))
+    {
+        return format!("misplaced field {field:?}: it belongs {place}");
+    }
     let plain = field.to_lowercase().replace(['_', '-'], "");
     let synonym = SYNONYMS
         .iter()
@@ -130,7 +234,8 @@ fn unknown_field(field: &str, expected: &[&str]) -> String {
         _ if field == "rules" => "it belongs at the top of the file, not in a rule".to_owned(),
         Some(meant) => format!("did you mean `{meant}`?"),
         None if expected.contains(&"rules") => {
-            "a rule's fields go in an item of the list `rules`; check the indentation".to_owned()
+            "fields go in an item of the list `rules` or `descriptors`; check the indentation"
+                .to_owned()
         }
         None => format!("the fields here are {}", expected.join(", ")),
     };

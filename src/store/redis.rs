@@ -22,7 +22,7 @@ use self::lane::Lane;
 use self::link::Link;
 use self::nodes::{CONNECT_TIMEOUT, Nodes, within};
 use super::{Access, Clock};
-use crate::bucket::{Action, Algorithm, BucketId, Charge, Limit, Outcome, Period, Role};
+use crate::bucket::{Action, BucketId, Charge, Outcome, Role};
 
 /// One per process.
 pub struct RedisSettings {
@@ -139,10 +139,11 @@ pub struct Refusal {
     cause: RedisError,
 }
 
-/// Runs the script once, as a call would. A Redis that is away is no refusal.
-pub async fn check_access(settings: &Arc<RedisSettings>) -> Result<(), Refusal> {
+/// Runs the script once, as a call would, and says whether Redis was there. One that is away is
+/// no refusal.
+pub async fn check_access(settings: &Arc<RedisSettings>) -> Result<bool, Refusal> {
     let Err(cause) = within(2 * CONNECT_TIMEOUT, try_script(settings)).await else {
-        return Ok(());
+        return Ok(true);
     };
     let text = cause.to_string();
     let problem = match cause.code() {
@@ -156,7 +157,10 @@ pub async fn check_access(settings: &Arc<RedisSettings>) -> Result<(), Refusal> 
         _ if text.contains("DB index") => "Redis has no such database",
         _ if text.contains("syntax error") => "Redis 6.2 or later is needed",
         _ if text.contains("certificate") || text.contains("Certificate") => "TLS to Redis fails",
-        _ => return Ok(()),
+        _ => {
+            settings.health.failed(&cause);
+            return Ok(false);
+        }
     };
     Err(Refusal { problem, cause })
 }
@@ -164,17 +168,13 @@ pub async fn check_access(settings: &Arc<RedisSettings>) -> Result<(), Refusal> 
 async fn try_script(settings: &Arc<RedisSettings>) -> RedisResult<()> {
     let nodes = Arc::new(Nodes::new(settings.address.clone())?);
     let link = Link::open(settings, &nodes, 0).await?;
-    let limit = Limit::new(Algorithm::TokenBucket, 1, Period::SECOND, None);
-    let limit = limit.expect("one a second is a valid limit");
     // Two hash tags show up a Cluster node that was given as a single server.
     let buckets = if nodes.is_cluster() { 0..1 } else { 0..2 };
     for action in [Action::Take, Action::Refund] {
         let charge = |bucket| Charge {
-            bucket: BucketId(bucket),
-            limit,
             cost: 1,
             action,
-            role: Role::Shadow,
+            ..Charge::refill(BucketId(bucket))
         };
         let charges: Vec<_> = buckets.clone().map(charge).collect();
         link.settle(vec![&charges], Access::Write).await?;

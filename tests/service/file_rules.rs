@@ -97,8 +97,8 @@ async fn a_broken_file_keeps_its_last_good_rules_while_another_changes() {
     let breakages = [
         (rule("red", "lots"), "red.yaml:4"),
         (rule("red", 5).replace("rate", "rte"), "did you mean `rate`"),
-        (rule("red", 5).replace("route=", "route~("), "route~(red"),
         (String::new(), "rules: []"),
+        (rule("red", 5).replace("route=", "route~("), "route~(red"),
     ];
     for (rate, (broken, report)) in (2..).zip(breakages) {
         replace_file(&red, broken);

@@ -7,7 +7,6 @@
 mod support;
 
 mod admin;
-mod stores;
 mod backend_api;
 mod check_command;
 mod envoy_api;
@@ -20,3 +19,4 @@ mod postgres_rules;
 mod probes;
 mod redis_outage;
 mod settings;
+mod stores;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use rustls::crypto::CryptoProvider;
+use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
@@ -14,7 +14,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use super::http1::Http1;
 use super::http2::Http2;
 use super::{Api, Tally};
-use crate::support::{Identity, PATIENCE, install_crypto};
+use crate::support::{Identity, PATIENCE};
 
 pub trait Protocol: Send {
     /// Whether one more call may start, with at most `in_flight` open.
@@ -116,12 +116,10 @@ impl Connection {
 
 /// For gRPC to a server certified by `ca`, as `client`.
 pub fn mutual_tls(ca: &str, client: &Identity) -> Result<Arc<ClientConfig>> {
-    install_crypto();
-    let provider = CryptoProvider::get_default().context("no TLS provider")?;
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(ca)?)?;
     let chain = vec![CertificateDer::from_pem_file(&client.cert)?];
-    let mut config = ClientConfig::builder_with_provider(provider.clone())
+    let mut config = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
         .with_client_auth_cert(chain, PrivateKeyDer::from_pem_file(&client.key)?)?;

@@ -1,25 +1,60 @@
-//! A row of `rategate.rules` as a [`RuleSpec`].
+//! The rows of `rategate.rules` as [`RuleSpec`]s.
 
 use std::error::Error;
 use std::str::FromStr;
+use std::sync::Arc;
 
+use futures_util::TryStreamExt;
 use jiff::Timestamp;
-use sqlx::Row;
 use sqlx::postgres::PgRow;
 use sqlx::postgres::types::PgInterval;
+use sqlx::{PgConnection, Row};
 
 use crate::bucket::Period;
-use crate::rules::RuleSpec;
+use crate::rules::{Definition, Origin, RuleSpec};
+use crate::source::Contribution;
 
 type BoxError = Box<dyn Error + Send + Sync>;
 
-/// The columns that [`read`] expects.
-pub(super) const COLUMNS: &str = "domain, name, match, rate, period, burst, cost, algorithm, per, \
+const SELECT: &str = "SELECT domain, name, match, rate, period, burst, cost, algorithm, per, \
     overrides, mode, unlimited, overdraft, on_failure, \
-    (extract(epoch FROM expires_at) * 1000000)::bigint AS expires_at";
+    (extract(epoch FROM expires_at) * 1000000)::bigint AS expires_at FROM rategate.rules";
+
+/// Where a row cannot be read, its version in `last_good` stands in.
+pub(super) async fn read_all(
+    connection: &mut PgConnection,
+    last_good: &[Arc<Definition>],
+) -> sqlx::Result<Contribution> {
+    let mut rows = sqlx::query(SELECT).persistent(false).fetch(connection);
+    let mut all = Contribution::default();
+    let mut unreadable = Vec::<(String, String)>::new();
+    while let Some(row) = rows.try_next().await? {
+        match read(&row) {
+            Ok(spec) => all.definitions.push(Arc::new(Definition {
+                spec,
+                origin: Origin::Postgres,
+            })),
+            Err(error) => {
+                let name = row.try_get("name")?;
+                all.unreadable
+                    .push(format!("Postgres: rule {name:?}: {error}"));
+                unreadable.push((row.try_get("domain")?, name));
+            }
+        }
+    }
+    let unreadable: foldhash::HashSet<_> = unreadable
+        .iter()
+        .map(|(domain, name)| (&**domain, &**name))
+        .collect();
+    let stand_ins = last_good
+        .iter()
+        .filter(|old| unreadable.contains(&old.spec.key()));
+    all.definitions.extend(stand_ins.cloned());
+    Ok(all)
+}
 
 /// The table's constraints refuse what fails here, unless someone has dropped them.
-pub(super) fn read(row: &PgRow) -> Result<RuleSpec, BoxError> {
+fn read(row: &PgRow) -> Result<RuleSpec, BoxError> {
     let period = |interval: PgInterval| {
         let days = i64::from(interval.days).saturating_mul(86_400_000_000);
         Period::from_parts(

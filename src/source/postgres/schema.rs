@@ -4,9 +4,8 @@ use sqlx::{Connection, PgConnection, raw_sql};
 
 use super::DatabaseError;
 
-/// Applies the migrations that the database lacks, and says whether there were any.
-/// With none to apply it only reads, so a read-only role can run the service.
-pub async fn migrate(connection: &mut PgConnection) -> Result<bool, DatabaseError> {
+/// With no migration to apply it only reads, so a read-only role can run the service.
+pub(super) async fn migrate(connection: &mut PgConnection) -> Result<bool, DatabaseError> {
     let mut migrator = sqlx::migrate!();
     let latest = migrator.iter().map(|migration| migration.version).max();
     if version(connection).await? >= latest {
@@ -31,15 +30,15 @@ pub async fn migrate(connection: &mut PgConnection) -> Result<bool, DatabaseErro
     Ok(true)
 }
 
-async fn version(connection: &mut PgConnection) -> sqlx::Result<Option<i64>> {
+async fn version(connection: &mut PgConnection) -> Result<Option<i64>, DatabaseError> {
     let query = raw_sql("SELECT max(version) FROM rategate.migrations WHERE success");
-    match query.fetch_one(connection).await {
-        Ok(row) => sqlx::Row::try_get(&row, 0),
-        Err(sqlx::Error::Database(e)) if e.code().is_some_and(|code| code == UNDEFINED_TABLE) => {
-            Ok(None)
-        }
+    match query
+        .fetch_one(connection)
+        .await
+        .map_err(DatabaseError::from)
+    {
+        Ok(row) => Ok(sqlx::Row::try_get(&row, 0)?),
+        Err(DatabaseError::NoSchema) => Ok(None),
         Err(error) => Err(error),
     }
 }
-
-const UNDEFINED_TABLE: &str = "42P01";

@@ -4,18 +4,15 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
 use sqlx::postgres::{PgListener, PgPoolOptions};
-use sqlx::{Acquire, AssertSqlSafe, Connection, PgConnection, Row};
+use sqlx::{Acquire, PgConnection};
 
-use super::{CONNECT_TIMEOUT, Database, DatabaseError, migrate, row, within};
-use crate::rules::{Definition, Origin};
-use crate::source::{Contribution, Feed};
+use super::{CONNECT_TIMEOUT, Database, DatabaseError, WORK_TIMEOUT, row, within};
+use crate::rules::Definition;
+use crate::source::Feed;
 
 const CHANNEL: &str = "rategate_rules";
 const POLL_TIMEOUT: Duration = Duration::from_secs(5);
-/// For a migration, or for reading every rule.
-const LOAD_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// Feeds the catalog for ever. While Postgres is away, the last good rules serve.
@@ -46,12 +43,10 @@ impl Reader {
         database: &Database,
         interval: Duration,
     ) -> Result<Infallible, DatabaseError> {
-        // On a connection of its own, because a pool hides why it cannot connect.
-        let mut connection = database.connect().await?;
-        if within(LOAD_TIMEOUT, migrate(&mut connection)).await? {
+        // This also shows why Postgres cannot be reached, which the pool would hide.
+        if database.migrate().await? {
             tracing::info!("migrated the schema `rategate`");
         }
-        within(POLL_TIMEOUT, connection.close()).await?;
 
         let pool = PgPoolOptions::new().max_connections(1);
         let pool = pool.connect_lazy_with(database.0.clone());
@@ -71,8 +66,10 @@ impl Reader {
             self.refresh(&mut transaction).await?;
             within(POLL_TIMEOUT, transaction.commit()).await?;
             // A lost connection ends the wait too; the next refresh reconnects and catches up.
-            if let Ok(notified) = tokio::time::timeout(interval, listener.try_recv()).await {
-                notified?;
+            tokio::select! {
+                notified = listener.try_recv() => drop(notified?),
+                () = self.feed.hurried() => {}
+                () = tokio::time::sleep(interval) => {}
             }
         }
     }
@@ -85,44 +82,10 @@ impl Reader {
             self.feed.unchanged();
             return Ok(());
         }
-        let contribution = within(LOAD_TIMEOUT, self.load(connection)).await?;
+        let contribution = within(WORK_TIMEOUT, row::read_all(connection, &self.last_good)).await?;
         self.stamp = stamp;
         self.last_good.clone_from(&contribution.definitions);
         self.feed.loaded(contribution);
         Ok(())
-    }
-
-    async fn load(&self, connection: &mut PgConnection) -> sqlx::Result<Contribution> {
-        let select = format!("SELECT {} FROM rategate.rules", row::COLUMNS);
-        let query = sqlx::query(AssertSqlSafe(select)).persistent(false);
-        let mut rows = query.fetch(connection);
-        let mut loaded = Contribution::default();
-        let mut unreadable = foldhash::HashSet::<(String, String)>::default();
-        while let Some(row) = rows.try_next().await? {
-            match row::read(&row) {
-                Ok(spec) => {
-                    let origin = Origin::Postgres;
-                    loaded
-                        .definitions
-                        .push(Arc::new(Definition { spec, origin }));
-                }
-                Err(error) => {
-                    let name = row.try_get("name")?;
-                    loaded
-                        .unreadable
-                        .push(format!("Postgres: rule {name:?}: {error}"));
-                    unreadable.insert((row.try_get("domain")?, name));
-                }
-            }
-        }
-        if !unreadable.is_empty() {
-            let name = |old: &Definition| (old.spec.domain().to_owned(), old.spec.name.clone());
-            let stand_ins = self
-                .last_good
-                .iter()
-                .filter(|old| unreadable.contains(&name(old)));
-            loaded.definitions.extend(stand_ins.cloned());
-        }
-        Ok(loaded)
     }
 }

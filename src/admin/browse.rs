@@ -1,0 +1,311 @@
+//! Reading rules, from every source.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::{Error, Operations, Result};
+use crate::limiter::{RuleCounts, Unavailable};
+use crate::rules::{
+    DEFAULT_DOMAIN, Definition, MAX_CHAIN, Mode, Origin, Rejection, Rule, RuleId, RuleSet, RuleSpec,
+};
+use crate::source::postgres::Editor;
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct RuleFilter {
+    domain: Option<String>,
+    /// Text in the domain, the name or a term, in any letter case.
+    search: Option<String>,
+    offset: Option<usize>,
+    /// 50 by default.
+    limit: Option<usize>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct RuleName {
+    /// `default` by default.
+    pub domain: Option<String>,
+    pub name: String,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct RulePage {
+    /// How many rules pass the filter.
+    pub total: usize,
+    /// By domain and name.
+    pub rules: Vec<RuleView>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct RuleView {
+    pub rule: RuleSpec,
+    /// Send it with an edit, which then fails if someone else got there first.
+    pub version: String,
+    /// `Postgres`, `xDS`, or a file and line.
+    pub source: String,
+    /// Only rules in Postgres are.
+    pub editable: bool,
+    /// `enforce`, `shadow`, `off`, `expired` or `invalid`.
+    pub state: String,
+    /// Why it is invalid.
+    pub error: Option<String>,
+    pub words: String,
+    /// On this replica, in the last minutes.
+    pub traffic: Option<RuleCounts>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Rules {
+    pub rules: Vec<RuleSpec>,
+}
+
+/// What would come of saving a rule.
+#[derive(Default, Serialize, ToSchema)]
+pub struct Preview {
+    error: Option<String>,
+    warning: Option<String>,
+    words: Option<String>,
+}
+
+impl RuleName {
+    pub(super) fn key(&self) -> (&str, &str) {
+        (self.domain.as_deref().unwrap_or(DEFAULT_DOMAIN), &self.name)
+    }
+}
+
+impl Operations {
+    /// The rules that serve or, without a service, those that would.
+    pub(super) async fn snapshot(&self) -> Result<Arc<RuleSet>> {
+        if let Some(replica) = &self.replica {
+            return Ok(replica
+                .shared
+                .catalog
+                .live()
+                .clone()
+                .ok_or(Unavailable::NoRules)?);
+        }
+        let stored = Editor::for_reading(self.database()?).await?.rules().await?;
+        Ok(RuleSet::new(&stored, None, Timestamp::now()).into())
+    }
+
+    pub(super) async fn list(&self, filter: RuleFilter) -> Result<RulePage> {
+        let rules = self.snapshot().await?;
+        let shelf = Shelf::new(&rules);
+        let search = filter.search.unwrap_or_default().trim().to_lowercase();
+        let passes = |item: &Item| {
+            filter
+                .domain
+                .as_ref()
+                .is_none_or(|domain| domain == item.key().0)
+                && item.mentions(&search)
+        };
+        let mut items: Vec<_> = shelf.items().filter(passes).collect();
+        let (total, offset) = (items.len(), filter.offset.unwrap_or(0));
+        let end = offset.saturating_add(filter.limit.unwrap_or(50));
+        if end < total {
+            items.select_nth_unstable_by_key(end, Item::key);
+            items.truncate(end);
+        }
+        items.sort_unstable_by_key(Item::key);
+        let views = items.iter().skip(offset).map(|item| shelf.view(item));
+        Ok(RulePage {
+            total,
+            rules: self.with_traffic(views.collect()),
+        })
+    }
+
+    pub(super) async fn get(&self, name: &RuleName) -> Result<RuleView> {
+        let rules = self.snapshot().await?;
+        let shelf = Shelf::new(&rules);
+        let view = shelf
+            .items()
+            .find(|item| item.key() == name.key())
+            .map(|item| shelf.view(&item));
+        self.with_traffic(Vec::from_iter(view))
+            .pop()
+            .ok_or_else(|| no_such_rule(name.key()))
+    }
+
+    /// The rules in Postgres, which are those that `apply` manages.
+    pub(super) async fn export(&self) -> Result<Rules> {
+        let mut stored = Editor::for_reading(self.database()?).await?.rules().await?;
+        stored.sort_unstable_by(|a, b| a.spec.key().cmp(&b.spec.key()));
+        let rules = stored
+            .into_iter()
+            .map(|definition| Arc::unwrap_or_clone(definition).spec);
+        Ok(Rules {
+            rules: rules.collect(),
+        })
+    }
+
+    /// Quick enough for each keystroke: it compiles only the rule and those that it overrides.
+    pub(super) async fn preview(&self, spec: Result<RuleSpec>) -> Result<Preview> {
+        let failed = |error: String| {
+            Ok(Preview {
+                error: Some(error),
+                ..Preview::default()
+            })
+        };
+        let spec = match spec {
+            Ok(spec) => spec,
+            Err(error) => return failed(error.to_string()),
+        };
+        let rules = self.snapshot().await?;
+        let shelf = Shelf::new(&rules);
+        let mut chain: Vec<_> = shelf
+            .above(&spec)
+            .take_while(|d| d.spec.key() != spec.key())
+            .cloned()
+            .collect();
+        let words = spec.in_words(chain.last().map_or(&spec, |root| &root.spec));
+        let (name, origin) = (spec.name.clone(), Origin::Postgres);
+        chain.push(Definition { spec, origin }.into());
+
+        let alone = RuleSet::new(&chain, None, Timestamp::now());
+        if let Some(rejection) = alone.rejected().last() {
+            return failed(rejection.error.to_string());
+        }
+        let rule = alone.active().iter().find(|rule| rule.id.name == name);
+        Ok(Preview {
+            error: None,
+            warning: rule.and_then(|rule| rules.warning_for(rule)),
+            words: Some(words),
+        })
+    }
+
+    fn with_traffic(&self, mut views: Vec<RuleView>) -> Vec<RuleView> {
+        if let Some(replica) = &self.replica {
+            replica.shared.ledger.recent(|recent| {
+                for view in &mut views {
+                    view.traffic =
+                        Some(recent.traffic_of(&RuleId::new(view.rule.domain(), &view.rule.name)));
+                }
+            });
+        }
+        views
+    }
+}
+
+pub(super) fn no_such_rule((domain, name): (&str, &str)) -> Error {
+    Error::NotFound(format!("the domain {domain:?} has no rule {name:?}"))
+}
+
+/// A snapshot's rules as they were written, valid or not.
+pub(super) struct Shelf<'a> {
+    rules: &'a RuleSet,
+    accepted: HashMap<(&'a str, &'a str), &'a Arc<Definition>>,
+}
+
+enum Item<'a> {
+    Valid(&'a Definition),
+    Invalid(&'a Rejection),
+    InTree(&'a Rule),
+}
+
+impl<'a> Shelf<'a> {
+    pub fn new(rules: &'a RuleSet) -> Self {
+        let accepted = rules
+            .accepted()
+            .iter()
+            .map(|definition| (definition.spec.key(), definition));
+        Self {
+            rules,
+            accepted: accepted.collect(),
+        }
+    }
+
+    fn items(&self) -> impl Iterator<Item = Item<'a>> {
+        let rejected = self.rules.rejected();
+        let invalid: HashMap<_, _> = rejected
+            .iter()
+            .map(|r| (r.definition.spec.key(), &r.definition))
+            .collect();
+        // The last good version of an invalid rule serves, but is no longer written anywhere.
+        let is_stand_in = move |d: &Definition| {
+            let invalid = invalid.get(&d.spec.key());
+            invalid.is_some_and(|other| other.origin.same_source(&d.origin))
+        };
+        let valid = self
+            .rules
+            .accepted()
+            .iter()
+            .filter(move |d| !is_stand_in(d));
+        let in_trees = self.rules.trees().values().flat_map(|tree| tree.limits());
+        (rejected.iter().map(Item::Invalid))
+            .chain(valid.map(|d| Item::Valid(d)))
+            .chain(in_trees.map(Item::InTree))
+    }
+
+    /// The rules that `spec` overrides, up to the root.
+    fn above(&self, spec: &RuleSpec) -> impl Iterator<Item = &'a Arc<Definition>> {
+        let parent = |spec: &RuleSpec| {
+            let accepted: &HashMap<(&str, &str), _> = &self.accepted;
+            accepted
+                .get(&(spec.domain(), spec.overrides.as_deref()?))
+                .copied()
+        };
+        std::iter::successors(parent(spec), move |child| parent(&child.spec)).take(MAX_CHAIN)
+    }
+
+    pub fn words(&self, spec: &RuleSpec) -> String {
+        spec.in_words(self.above(spec).last().map_or(spec, |root| &root.spec))
+    }
+
+    fn view(&self, item: &Item) -> RuleView {
+        let (rule, origin, error) = match item {
+            Item::Valid(d) => (d.spec.clone(), Some(&d.origin), None),
+            Item::Invalid(r) => (
+                r.definition.spec.clone(),
+                Some(&r.definition.origin),
+                Some(r.error.to_string()),
+            ),
+            Item::InTree(rule) => (rule.leaf_as_spec().unwrap_or_default(), rule.origin(), None),
+        };
+        let state = match rule.mode {
+            _ if error.is_some() => "invalid",
+            Mode::Enforce | Mode::Shadow if !rule.is_active(Timestamp::now()) => "expired",
+            mode => mode.as_str(),
+        };
+        RuleView {
+            version: rule.version(),
+            source: origin.map(ToString::to_string).unwrap_or_default(),
+            editable: origin == Some(&Origin::Postgres),
+            state: state.to_owned(),
+            words: self.words(&rule),
+            traffic: None,
+            error,
+            rule: rule.as_stored(),
+        }
+    }
+}
+
+impl<'a> Item<'a> {
+    fn key(&self) -> (&'a str, &'a str) {
+        match self {
+            Self::Valid(definition) => definition.spec.key(),
+            Self::Invalid(rejection) => rejection.definition.spec.key(),
+            Self::InTree(rule) => (&rule.id.domain, &rule.id.name),
+        }
+    }
+
+    /// `text` is in lower case.
+    fn mentions(&self, text: &str) -> bool {
+        let terms = match self {
+            Self::Valid(definition) => &definition.spec.terms[..],
+            Self::Invalid(rejection) => &rejection.definition.spec.terms,
+            Self::InTree(_) => &[],
+        };
+        let (domain, name) = self.key();
+        let mut fields = [name, domain]
+            .into_iter()
+            .chain(terms.iter().map(String::as_str));
+        text.is_empty() || fields.any(|field| field.to_lowercase().contains(text))
+    }
+}

@@ -1,0 +1,339 @@
+//! Changing the rules in Postgres. Every edit is one transaction, checked as a whole.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::browse::{RuleName, no_such_rule};
+use super::{Error, Operations, Result};
+use crate::rules::{Change, Definition, Origin, RuleSet, RuleSpec, printable};
+use crate::source::postgres::Editor;
+
+const MAX_LISTED_PROBLEMS: usize = 20;
+/// How long an edit waits to see itself served here. It stands either way.
+const CATCH_UP: Duration = Duration::from_secs(3);
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+// A misspelt `dry_run` must not make the change.
+#[serde(deny_unknown_fields)]
+pub struct EditOptions {
+    /// For the history.
+    pub author: Option<String>,
+    /// Only say what would change.
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Put {
+    pub rule: RuleSpec,
+    /// The version that this replaces. Without one, the rule must be new.
+    pub version: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Apply {
+    pub rules: Vec<RuleSpec>,
+    /// Domains that count as named even if no rule here is in them.
+    #[serde(default)]
+    pub domains: Vec<String>,
+    #[serde(default)]
+    pub prune: Prune,
+}
+
+/// Where to delete the rules that are not given.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Prune {
+    #[default]
+    Nowhere,
+    NamedDomains,
+    AllDomains,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Rollback {
+    /// The revision to undo.
+    pub revision: i64,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub struct Edited {
+    /// Null after a dry run, and if nothing changed.
+    pub revision: Option<i64>,
+    pub changes: Vec<Change>,
+    pub warnings: Vec<String>,
+    /// After `apply`: rules in Postgres that were neither given nor pruned.
+    pub left_alone: usize,
+}
+
+type Stored<'a> = HashMap<(&'a str, &'a str), &'a RuleSpec>;
+
+impl Operations {
+    pub(super) async fn put(
+        &self,
+        Put { rule, version }: Put,
+        options: EditOptions,
+    ) -> Result<Edited> {
+        let rule = rule.as_stored();
+        let editor = self.editor(&options).await?;
+        self.edit(editor, options, |stored| {
+            let current = stored.get(&rule.key()).copied();
+            if current != Some(&rule) {
+                expect_version(rule.key(), current, version.as_deref())?;
+            }
+            Ok(Vec::from_iter(Change::between(
+                current.cloned(),
+                Some(rule),
+            )))
+        })
+        .await
+    }
+
+    pub(super) async fn delete(
+        &self,
+        name: RuleName,
+        version: Option<String>,
+        options: EditOptions,
+    ) -> Result<Edited> {
+        let editor = self.editor(&options).await?;
+        self.edit(editor, options, |stored| {
+            let Some(&current) = stored.get(&name.key()) else {
+                let elsewhere = self
+                    .other_rules()
+                    .into_iter()
+                    .find(|d| d.spec.key() == name.key());
+                let read_only = |d: Arc<Definition>| {
+                    Error::Invalid(format!(
+                        "the rule is read-only here; it comes from {}",
+                        d.origin
+                    ))
+                };
+                return Err(elsewhere.map_or_else(|| no_such_rule(name.key()), read_only));
+            };
+            if version.is_some() {
+                expect_version(name.key(), Some(current), version.as_deref())?;
+            }
+            Ok(Vec::from_iter(Change::between(Some(current.clone()), None)))
+        })
+        .await
+    }
+
+    pub(super) async fn apply(&self, apply: Apply, options: EditOptions) -> Result<Edited> {
+        let rules: Vec<_> = apply.rules.into_iter().map(RuleSpec::as_stored).collect();
+        let mut given = HashSet::default();
+        if let Some(twice) = rules.iter().find(|rule| !given.insert(rule.key())) {
+            return Err(Error::Invalid(format!(
+                "the rule {:?} is given twice",
+                twice.name
+            )));
+        }
+        let named = rules
+            .iter()
+            .map(RuleSpec::domain)
+            .chain(apply.domains.iter().map(String::as_str));
+        let named: HashSet<_> = named.collect();
+        let prunes = |domain: &str| match apply.prune {
+            Prune::Nowhere => false,
+            Prune::NamedDomains => named.contains(domain),
+            Prune::AllDomains => true,
+        };
+
+        let (editor, mut left_alone) = (self.editor(&options).await?, 0);
+        let edited = self.edit(editor, options, |stored| {
+            let differing = rules
+                .iter()
+                .filter(|rule| stored.get(&rule.key()) != Some(rule));
+            let current = |rule: &RuleSpec| stored.get(&rule.key()).copied().cloned();
+            let mut changes: Vec<_> = differing
+                .filter_map(|rule| Change::between(current(rule), Some(rule.clone())))
+                .collect();
+            for (_, &other) in stored.iter().filter(|(key, _)| !given.contains(*key)) {
+                match prunes(other.domain()) {
+                    true => changes.extend(Change::between(Some(other.clone()), None)),
+                    false => left_alone += 1,
+                }
+            }
+            changes.sort_unstable_by(|a, b| a.key().cmp(&b.key()));
+            Ok(changes)
+        });
+        let edited = edited.await?;
+        Ok(Edited {
+            left_alone,
+            ..edited
+        })
+    }
+
+    /// Undoes one revision, as a new one, and leaves all other changes as they are.
+    pub(super) async fn rollback(
+        &self,
+        Rollback { revision }: Rollback,
+        options: EditOptions,
+    ) -> Result<Edited> {
+        let mut editor = self.editor(&options).await?;
+        let made = editor.all_changes(revision).await?;
+        if made.is_empty() {
+            return Err(Error::NotFound(format!("there is no revision {revision}")));
+        }
+        self.edit(editor, options, |stored| {
+            let undo = |change: Change| {
+                let current = stored.get(&change.key()).copied().cloned();
+                if current != change.after && current != change.before {
+                    return Err(Error::Conflict(format!(
+                        "the rule {:?} has changed since revision {revision}; roll back its later revisions first",
+                        change.name
+                    )));
+                }
+                Ok(Change::between(current, change.before))
+            };
+            made.into_iter().filter_map(|change| undo(change).transpose()).collect()
+        })
+        .await
+    }
+
+    async fn editor(&self, options: &EditOptions) -> Result<Editor> {
+        Ok(match options.dry_run {
+            true => Editor::for_reading(self.database()?).await?,
+            false => Editor::for_writing(self.database()?).await?,
+        })
+    }
+
+    async fn edit(
+        &self,
+        mut editor: Editor,
+        options: EditOptions,
+        plan: impl FnOnce(&Stored) -> Result<Vec<Change>>,
+    ) -> Result<Edited> {
+        let stored = editor.rules().await?;
+        let changes = plan(&stored.iter().map(|d| (d.spec.key(), &d.spec)).collect())?;
+        if changes.is_empty() {
+            return Ok(Edited::default());
+        }
+        let warnings = check(&self.other_rules(), &stored, &changes)?;
+        let mut revision = None;
+        if !options.dry_run {
+            let author = printable(options.author.as_deref().unwrap_or("admin API"), 200);
+            revision = Some(editor.commit(&changes, &author).await?);
+            let _ = tokio::time::timeout(CATCH_UP, self.until_served(&changes[0])).await;
+        }
+        Ok(Edited {
+            revision,
+            changes,
+            warnings,
+            left_alone: 0,
+        })
+    }
+
+    /// Those from files, which Postgres's may override but not share a name with.
+    fn other_rules(&self) -> Vec<Arc<Definition>> {
+        let all = self
+            .replica
+            .as_ref()
+            .and_then(|replica| replica.shared.catalog.all());
+        let mut rules = all.unwrap_or_default().definitions;
+        rules.retain(|definition| definition.origin != Origin::Postgres);
+        rules
+    }
+
+    /// So that whoever made an edit reads it back.
+    async fn until_served(&self, change: &Change) {
+        let Some(replica) = &self.replica else { return };
+        let catalog = &replica.shared.catalog;
+        let serves = |rules: &Arc<RuleSet>| {
+            let mut stored = rules
+                .accepted()
+                .iter()
+                .filter(|d| d.origin == Origin::Postgres);
+            stored
+                .find(|d| d.spec.key() == change.key())
+                .map(|d| &d.spec)
+                == change.after.as_ref()
+        };
+        catalog.hurry();
+        while !catalog.live().as_ref().is_some_and(serves) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+}
+
+fn expect_version(
+    (_, name): (&str, &str),
+    current: Option<&RuleSpec>,
+    version: Option<&str>,
+) -> Result<()> {
+    Err(Error::Conflict(
+        match (current.map(RuleSpec::version).as_deref(), version) {
+            (current, expected) if current == expected => return Ok(()),
+            (_, None) => {
+                format!("the rule {name:?} exists already; to replace it, give its version")
+            }
+            (None, _) => format!("someone has deleted the rule {name:?} since you read it"),
+            _ => format!("someone has changed the rule {name:?} since you read it; read it again"),
+        },
+    ))
+}
+
+/// Refuses changes that leave any rule newly invalid, and gives warnings for the changed rules.
+fn check(
+    others: &[Arc<Definition>],
+    stored: &[Arc<Definition>],
+    changes: &[Change],
+) -> Result<Vec<String>> {
+    let changed: HashSet<_> = changes.iter().map(Change::key).collect();
+    let kept = stored
+        .iter()
+        .filter(|definition| !changed.contains(&definition.spec.key()));
+    let written = changes.iter().filter_map(|change| change.after.clone());
+    let written = written.map(|spec| {
+        Arc::new(Definition {
+            spec,
+            origin: Origin::Postgres,
+        })
+    });
+    let after: Vec<_> = others.iter().chain(kept).cloned().chain(written).collect();
+    let after = RuleSet::new(&after, None, Timestamp::now());
+
+    if !after.rejected().is_empty() {
+        let before = RuleSet::new(&[others, stored].concat(), None, Timestamp::now());
+        let known: HashSet<_> = before
+            .rejected()
+            .iter()
+            .map(|r| r.definition.spec.key())
+            .collect();
+        let is_new = |key| changed.contains(&key) || !known.contains(&key);
+        let new = after
+            .rejected()
+            .iter()
+            .filter(|r| is_new(r.definition.spec.key()));
+        let problems = new.map(|r| {
+            format!(
+                "the rule {:?} would be invalid: {}",
+                r.definition.spec.name, r.error
+            )
+        });
+        let problems: Vec<_> = problems.take(MAX_LISTED_PROBLEMS).collect();
+        if !problems.is_empty() {
+            return Err(Error::Invalid(problems.join("\n")));
+        }
+    }
+    let rules = after
+        .active()
+        .iter()
+        .filter(|rule| changed.contains(&(&*rule.id.domain, &*rule.id.name)));
+    let warnings = rules.filter_map(|rule| {
+        Some(format!(
+            "rule {:?}: {}",
+            rule.id.name,
+            after.warning_for(rule)?
+        ))
+    });
+    Ok(warnings.take(MAX_LISTED_PROBLEMS).collect())
+}

@@ -1,0 +1,274 @@
+//! One caller: why it is limited, and refilling its buckets.
+
+use std::borrow::Cow;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::browse::Shelf;
+use super::{Error, Operations, Result};
+use crate::bucket::{BucketId, Micros, Role, Wait};
+use crate::limiter::{Call, Descriptor, Verdict};
+use crate::rules::{DEFAULT_DOMAIN, Effect, Entry, Miss, RuleSpec, printable};
+use crate::store::Access;
+
+/// A route/key call or, without `route`, one descriptor of Envoy's.
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Question {
+    pub domain: Option<String>,
+    pub route: Option<String>,
+    pub key: Option<String>,
+    /// `KEY=VALUE`, in order: the descriptor's entries, or the call's attributes.
+    pub entries: Vec<String>,
+    /// By default each rule's own.
+    pub cost: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Explanation {
+    /// Whether the call would pass now.
+    pub allowed: bool,
+    /// Redis gave no answer, so the balances are this replica's own, or unknown.
+    pub degraded: bool,
+    pub applying: Vec<Applying>,
+    /// The nearest rules that do not apply.
+    pub misses: Vec<Miss>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Applying {
+    pub rule: String,
+    pub words: String,
+    /// `allows`, `denies`, `would deny` (a shadow rule), `blocks` or `exempts`.
+    pub verdict: String,
+    /// The tokens in the bucket now, and the most that it holds.
+    pub remaining: Option<u64>,
+    pub limit: Option<u64>,
+    /// Seconds until the call would pass, if waiting helps.
+    pub retry_after: Option<f64>,
+    /// Seconds until the bucket is full.
+    pub reset_after: Option<f64>,
+    /// A rule that would give this caller twice the limit, to edit and save.
+    #[serde(rename = "override")]
+    pub raise: Option<RuleSpec>,
+}
+
+/// Give either `call` or `bucket`.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Reset {
+    pub call: Option<Question>,
+    /// With `call`: refill this rule's bucket alone, even if other callers share it.
+    pub rule: Option<String>,
+    /// A bucket as the top callers name it.
+    pub bucket: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub struct Refilled {
+    /// The rules whose buckets are full again.
+    pub refilled: Vec<String>,
+    /// The rules whose buckets other callers share, and which were left alone.
+    pub shared: Vec<String>,
+    /// False without Redis, when each replica has buckets of its own.
+    pub on_every_replica: bool,
+}
+
+impl Question {
+    fn call(&self, cost: Option<u64>) -> Result<Call> {
+        let entry = |text: &String| {
+            let (key, value) = text
+                .split_once('=')
+                .ok_or_else(|| Error::Invalid(format!("write the entry {text:?} as KEY=VALUE")))?;
+            Ok(Entry::new(key, value))
+        };
+        let descriptor = Descriptor {
+            entries: self.entries.iter().map(entry).collect::<Result<_>>()?,
+            cost,
+            ..Descriptor::default()
+        };
+        let domain = self.domain.clone().unwrap_or(DEFAULT_DOMAIN.to_owned());
+        match (self.route.clone(), self.key.clone()) {
+            (None, None) if self.entries.is_empty() => {
+                Err(Error::Invalid("give a route and a key, or entries".into()))
+            }
+            (None, None) => Ok(Call::new(domain, vec![descriptor])?),
+            (route, key) => Ok(Call::route_and_key(
+                domain,
+                route.unwrap_or_default(),
+                key.unwrap_or_default(),
+                descriptor,
+            )?),
+        }
+    }
+}
+
+impl Operations {
+    pub(super) async fn explain(&self, question: Question) -> Result<Explanation> {
+        let (limiter, rules) = (&self.replica()?.limiter, self.snapshot().await?);
+        let (call, look) = (question.call(question.cost)?, question.call(Some(0))?);
+        let decision = limiter.evaluate(&rules, &call, Access::DryRun).await?;
+        let balances = limiter.evaluate(&rules, &look, Access::DryRun).await?;
+
+        let shelf = Shelf::new(&rules);
+        let verdicts = decision.verdicts.iter().zip(&balances.verdicts);
+        Ok(Explanation {
+            allowed: decision.allowed,
+            degraded: decision.degraded,
+            applying: verdicts
+                .map(|(verdict, look)| applying(verdict, look, &call, &shelf))
+                .collect(),
+            misses: rules.misses(
+                call.domain(),
+                &call.descriptors()[0].entries,
+                Timestamp::now(),
+            ),
+        })
+    }
+
+    pub(super) async fn reset(&self, reset: Reset) -> Result<Refilled> {
+        let replica = self.replica()?;
+        let (buckets, refilled) = match (reset.call, reset.bucket) {
+            (Some(question), None) => self.buckets_of(&question, reset.rule.as_deref()).await?,
+            (None, Some(bucket)) => {
+                let bucket = u128::from_str_radix(&bucket, 16)
+                    .map_err(|_| Error::Invalid("`bucket` must be hexadecimal".into()))?;
+                (vec![BucketId(bucket)], Refilled::default())
+            }
+            _ => return Err(Error::Invalid("give either `call` or `bucket`".into())),
+        };
+        replica.limiter.refill(&buckets).await?;
+        Ok(Refilled {
+            on_every_replica: replica.redis.is_some(),
+            ..refilled
+        })
+    }
+
+    /// Refilling a bucket that everyone shares, for one caller's sake, would lift it for all.
+    async fn buckets_of(
+        &self,
+        question: &Question,
+        only: Option<&str>,
+    ) -> Result<(Vec<BucketId>, Refilled)> {
+        let (rules, call) = (self.snapshot().await?, question.call(Some(0))?);
+        let decision = self
+            .replica()?
+            .limiter
+            .evaluate(&rules, &call, Access::DryRun)
+            .await?;
+
+        let (mut buckets, mut report) = (Vec::new(), Refilled::default());
+        let wanted = decision
+            .verdicts
+            .iter()
+            .filter(|v| only.is_none_or(|name| name == v.rule.id.name));
+        for (verdict, bucket) in wanted.filter_map(|verdict| Some((verdict, verdict.bucket?))) {
+            if only.is_some() || !callers_own_entries(verdict, &call).is_empty() {
+                buckets.push(bucket);
+                report.refilled.push(verdict.rule.id.name.clone());
+            } else {
+                report.shared.push(verdict.rule.id.name.clone());
+            }
+        }
+        match (only, buckets.len() + report.shared.len()) {
+            (Some(name), 0) => Err(Error::NotFound(format!(
+                "no limit named {name:?} applies to this call"
+            ))),
+            (None, 0) => Err(Error::NotFound(
+                "no limit applies to this call; `explain` says why".into(),
+            )),
+            _ => Ok((buckets, report)),
+        }
+    }
+}
+
+/// `look` is the same rule's verdict on a call that costs nothing.
+fn applying(verdict: &Verdict, look: &Verdict, call: &Call, shelf: &Shelf) -> Applying {
+    let rule = verdict.rule;
+    let seconds = |time: Micros| time as f64 / 1e6;
+    let words = match (rule.definition(), rule.leaf_as_spec(), verdict.effect) {
+        (Some(definition), ..) => shelf.words(&definition.spec),
+        (_, Some(spec), _) => shelf.words(&spec),
+        (.., Effect::Limit(limit)) => shelf.words(&RuleSpec {
+            terms: vec!["route".into(), "key".into()],
+            rate: Some(limit.rate()),
+            period: Some(limit.period()),
+            burst: Some(limit.capacity()),
+            ..RuleSpec::default()
+        }),
+        _ => "A setting of the service decides.".to_owned(),
+    };
+    Applying {
+        rule: printable(&rule.id.name, usize::MAX),
+        words,
+        raise: raise(verdict, call),
+        verdict: match verdict.effect {
+            Effect::Unlimited => "exempts",
+            _ if verdict.passes() => "allows",
+            _ if verdict.role == Role::Shadow => "would deny",
+            Effect::Block(_) => "blocks",
+            Effect::Limit(_) => "denies",
+        }
+        .to_owned(),
+        remaining: look.outcome().map(|outcome| outcome.remaining),
+        limit: match verdict.effect {
+            Effect::Limit(limit) => Some(limit.capacity()),
+            Effect::Block(_) | Effect::Unlimited => None,
+        },
+        retry_after: match verdict.wait() {
+            Wait::For(wait) => Some(seconds(wait)),
+            Wait::None | Wait::Forever => None,
+        },
+        reset_after: look.outcome().map(|outcome| seconds(outcome.reset_after)),
+    }
+}
+
+/// The entries that make the verdict's bucket this caller's own. None if others share it.
+fn callers_own_entries<'a>(verdict: &Verdict, call: &'a Call) -> Vec<&'a Entry> {
+    let (rule, entries) = (verdict.rule, &call.descriptors()[0].entries);
+    let is_own = |entry: &&Entry| match call.route_and_key_entries() {
+        Some(_) => entry.key == b"key" && rule.caller(entries).any(|(key, _)| key == b"key"),
+        None => entry.key != b"route" && rule.open_keys(entries).any(|key| key == entry.key),
+    };
+    entries.iter().filter(is_own).collect()
+}
+
+fn raise(verdict: &Verdict, call: &Call) -> Option<RuleSpec> {
+    let (Effect::Limit(limit), Role::Enforce) = (verdict.effect, verdict.role) else {
+        return None;
+    };
+    let (old, own) = (
+        &verdict.rule.definition()?.spec,
+        callers_own_entries(verdict, call),
+    );
+    let values: Vec<_> = own
+        .iter()
+        .map(|entry| String::from_utf8_lossy(&entry.value))
+        .collect();
+    let term = |(entry, value): (&&Entry, &Cow<str>)| {
+        format!(
+            "{}={}",
+            String::from_utf8_lossy(&entry.key),
+            value.replace('*', "\\*")
+        )
+    };
+    // An override takes the terms of its chain's root, but not those of the rules in between.
+    let kept = old
+        .terms
+        .iter()
+        .filter(|_| old.overrides.is_some())
+        .cloned();
+    let mut terms: Vec<_> = kept.chain(own.iter().zip(&values).map(term)).collect();
+    terms.dedup();
+    (!own.is_empty()).then(|| RuleSpec {
+        name: RuleSpec::name_from(&format!("{}-{}", old.name, values.join("-"))),
+        overrides: Some(old.name.clone()),
+        terms,
+        rate: Some(2 * limit.rate()),
+        burst: old.burst.map(|burst| 2 * burst),
+        expires_at: None,
+        ..old.clone()
+    })
+}

@@ -1,0 +1,270 @@
+//! The admin API: each operation as JSON over HTTP, and the OpenAPI description of them all.
+
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, FromRequest, FromRequestParts, Query, Request, State};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::{IntoParams, OpenApi, ToSchema};
+
+use super::browse::{Preview, RuleFilter, RuleName};
+use super::edit::EditOptions;
+use super::watch::{TopFilter, Traffic};
+use super::{
+    Apply, Edited, Error, Explanation, Operations, Put, Question, Refilled, Reset, Result,
+    Revisions, Rollback, RulePage, RuleView, Rules, Status, TopCallers, UnmatchedShapes,
+};
+use crate::rules::RuleSpec;
+use crate::source::postgres::HistoryFilter;
+
+/// Room for the largest rule file, as JSON.
+const MAX_BODY_BYTES: usize = 128 * 1024 * 1024;
+
+type Shared = State<Arc<Operations>>;
+type Reply<T> = Result<Json<T>>;
+
+/// Without the check of the token.
+pub fn api(operations: Operations) -> Router {
+    Router::new()
+        .route("/api/v1/status", get(status))
+        .route("/api/v1/traffic", get(traffic))
+        .route("/api/v1/top", get(top))
+        .route("/api/v1/unmatched", get(unmatched))
+        .route("/api/v1/rules", get(list_rules))
+        .route(
+            "/api/v1/rule",
+            get(get_rule).put(put_rule).delete(delete_rule),
+        )
+        .route("/api/v1/preview", post(preview))
+        .route("/api/v1/export", get(export))
+        .route("/api/v1/apply", post(apply))
+        .route("/api/v1/history", get(history))
+        .route("/api/v1/rollback", post(rollback))
+        .route("/api/v1/explain", post(explain))
+        .route("/api/v1/reset", post(reset))
+        .route("/api/v1/openapi.json", get(openapi))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .with_state(operations.into())
+}
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "rategate admin API", description = "Any answer but 200 has a `Failure` as its body."),
+    paths(status, traffic, top, unmatched, list_rules, get_rule, put_rule, delete_rule, preview, export, apply, history, rollback, explain, reset),
+    components(schemas(Failure)),
+    security(("token" = []))
+)]
+struct Description;
+
+async fn openapi() -> Json<utoipa::openapi::OpenApi> {
+    let mut description = Description::openapi();
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    description
+        .components
+        .get_or_insert_default()
+        .add_security_scheme("token", bearer);
+    Json(description)
+}
+
+/// The state of this replica, its rule sources and Redis
+#[utoipa::path(get, path = "/api/v1/status", responses((status = 200, body = Status)))]
+async fn status(State(operations): Shared) -> Reply<Status> {
+    operations.status().map(Json)
+}
+
+/// This replica's calls in each of the last seconds
+#[utoipa::path(get, path = "/api/v1/traffic", responses((status = 200, body = Traffic)))]
+async fn traffic(State(operations): Shared) -> Reply<Traffic> {
+    operations.traffic().map(Json)
+}
+
+/// The busiest and the most denied callers of each rule
+#[utoipa::path(get, path = "/api/v1/top", params(TopFilter), responses((status = 200, body = TopCallers)))]
+async fn top(State(operations): Shared, Params(filter): Params<TopFilter>) -> Reply<TopCallers> {
+    operations.top(filter).map(Json)
+}
+
+/// The shapes of the descriptors that matched no rule
+#[utoipa::path(get, path = "/api/v1/unmatched", responses((status = 200, body = UnmatchedShapes)))]
+async fn unmatched(State(operations): Shared) -> Reply<UnmatchedShapes> {
+    operations.unmatched().map(Json)
+}
+
+/// A page of the rules from every source
+#[utoipa::path(get, path = "/api/v1/rules", params(RuleFilter), responses((status = 200, body = RulePage)))]
+async fn list_rules(
+    State(operations): Shared,
+    Params(filter): Params<RuleFilter>,
+) -> Reply<RulePage> {
+    operations.list(filter).await.map(Json)
+}
+
+/// One rule
+#[utoipa::path(get, path = "/api/v1/rule", params(RuleName), responses((status = 200, body = RuleView), (status = 404, body = Failure)))]
+async fn get_rule(State(operations): Shared, Params(name): Params<RuleName>) -> Reply<RuleView> {
+    operations.get(&name).await.map(Json)
+}
+
+/// Create or replace a rule
+#[utoipa::path(put, path = "/api/v1/rule", params(EditOptions), request_body = Put, responses((status = 200, body = Edited), (status = 409, body = Failure)))]
+async fn put_rule(
+    State(operations): Shared,
+    Params(options): Params<EditOptions>,
+    Body(put): Body<Put>,
+) -> Reply<Edited> {
+    operations.put(put, options).await.map(Json)
+}
+
+/// Delete a rule
+#[utoipa::path(delete, path = "/api/v1/rule", params(Delete), responses((status = 200, body = Edited), (status = 409, body = Failure)))]
+async fn delete_rule(State(operations): Shared, Params(delete): Params<Delete>) -> Reply<Edited> {
+    let Delete {
+        domain,
+        name,
+        version,
+        author,
+        dry_run,
+    } = delete;
+    operations
+        .delete(
+            RuleName { domain, name },
+            version,
+            EditOptions { author, dry_run },
+        )
+        .await
+        .map(Json)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct Delete {
+    domain: Option<String>,
+    name: String,
+    /// Fail unless the rule is still at this version.
+    version: Option<String>,
+    author: Option<String>,
+    #[serde(default)]
+    dry_run: bool,
+}
+
+/// Check a rule, and restate it in words
+#[utoipa::path(post, path = "/api/v1/preview", request_body = RuleSpec, responses((status = 200, body = Preview)))]
+async fn preview(State(operations): Shared, spec: Result<Body<RuleSpec>>) -> Reply<Preview> {
+    operations
+        .preview(spec.map(|Body(spec)| spec))
+        .await
+        .map(Json)
+}
+
+/// Every rule in Postgres
+#[utoipa::path(get, path = "/api/v1/export", responses((status = 200, body = Rules)))]
+async fn export(State(operations): Shared) -> Reply<Rules> {
+    operations.export().await.map(Json)
+}
+
+/// Make Postgres hold these rules, in one transaction
+#[utoipa::path(post, path = "/api/v1/apply", params(EditOptions), request_body = Apply, responses((status = 200, body = Edited)))]
+async fn apply(
+    State(operations): Shared,
+    Params(options): Params<EditOptions>,
+    Body(apply): Body<Apply>,
+) -> Reply<Edited> {
+    operations.apply(apply, options).await.map(Json)
+}
+
+/// The revisions of the rules in Postgres
+#[utoipa::path(get, path = "/api/v1/history", params(HistoryFilter), responses((status = 200, body = Revisions)))]
+async fn history(
+    State(operations): Shared,
+    Params(filter): Params<HistoryFilter>,
+) -> Reply<Revisions> {
+    operations.history(filter).await.map(Json)
+}
+
+/// Undo one revision
+#[utoipa::path(post, path = "/api/v1/rollback", params(EditOptions), request_body = Rollback, responses((status = 200, body = Edited), (status = 409, body = Failure)))]
+async fn rollback(
+    State(operations): Shared,
+    Params(options): Params<EditOptions>,
+    Body(rollback): Body<Rollback>,
+) -> Reply<Edited> {
+    operations.rollback(rollback, options).await.map(Json)
+}
+
+/// The rules that apply to a call, and why others do not; it charges nothing
+#[utoipa::path(post, path = "/api/v1/explain", request_body = Question, responses((status = 200, body = Explanation)))]
+async fn explain(State(operations): Shared, Body(question): Body<Question>) -> Reply<Explanation> {
+    operations.explain(question).await.map(Json)
+}
+
+/// Refill one caller's buckets
+#[utoipa::path(post, path = "/api/v1/reset", request_body = Reset, responses((status = 200, body = Refilled)))]
+async fn reset(State(operations): Shared, Body(reset): Body<Reset>) -> Reply<Refilled> {
+    operations.reset(reset).await.map(Json)
+}
+
+/// axum's `Query`, but failing in our format.
+struct Params<T>(T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let query = Query::try_from_uri(&parts.uri).map_err(|e| Error::Invalid(cause(&e)))?;
+        Ok(Self(query.0))
+    }
+}
+
+/// The same for `Json`, and whatever the content type.
+struct Body<T>(T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self> {
+        let bytes = Bytes::from_request(request, state)
+            .await
+            .map_err(|e| Error::Invalid(e.body_text()))?;
+        let json = Json::from_bytes(&bytes).map_err(|e| Error::Invalid(cause(&e)))?;
+        Ok(Self(json.0))
+    }
+}
+
+/// The field and what is wrong with it, without axum's preamble or a position in the JSON.
+fn cause(rejection: &dyn std::error::Error) -> String {
+    let text = rejection.source().unwrap_or(rejection).to_string();
+    text.rsplit_once(" at line ")
+        .map_or(&*text, |(cause, _)| cause)
+        .to_owned()
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Failure {
+    pub error: String,
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let status = match self {
+            Self::Invalid(_) => StatusCode::BAD_REQUEST,
+            Self::NotFound(_) => StatusCode::NOT_FOUND,
+            Self::Conflict(_) => StatusCode::CONFLICT,
+            Self::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        (
+            status,
+            Json(Failure {
+                error: self.to_string(),
+            }),
+        )
+            .into_response()
+    }
+}

@@ -1,0 +1,217 @@
+//! What is going on: this replica's state and recent traffic, and the rules' history.
+
+use std::cmp::Reverse;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::{Operations, Result};
+use crate::limiter::{Caller, Example, Recent, Second, Shape};
+use crate::source::postgres::{Editor, HistoryFilter, Revision};
+
+const MAX_LISTED_PROBLEMS: usize = 20;
+const MAX_LISTED_RULES: usize = 50;
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Status {
+    pub version: String,
+    pub replica: String,
+    /// Null until every source has loaded.
+    pub rules: Option<usize>,
+    /// Whether there is a Postgres to edit rules in.
+    pub editable: bool,
+    pub sources: Vec<Source>,
+    /// The first few invalid rules and files.
+    pub problems: Vec<String>,
+    /// Null if the buckets are in this replica's memory.
+    pub redis: Option<Redis>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Source {
+    pub name: String,
+    /// Seconds since it was last read.
+    pub age: Option<f64>,
+    /// Why it cannot be read now.
+    pub error: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Redis {
+    pub name: String,
+    pub up: bool,
+    pub last_error: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Traffic {
+    replica: String,
+    /// Oldest first. The last is not over yet.
+    seconds: Vec<Second>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct TopFilter {
+    domain: Option<String>,
+    rule: Option<String>,
+    /// Callers in each list; 10 by default.
+    limit: Option<usize>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct TopCallers {
+    /// Whose traffic this is. Other replicas have their own.
+    pub replica: String,
+    /// It covers up to this many.
+    pub minutes: i64,
+    /// Those that deny the most come first.
+    pub rules: Vec<TopOfRule>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct TopOfRule {
+    pub domain: String,
+    pub rule: String,
+    pub busiest: Vec<TopCaller>,
+    pub most_denied: Vec<TopCaller>,
+}
+
+/// The counts are estimates once a rule is busy.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct TopCaller {
+    pub caller: String,
+    /// One of its calls, for `explain`.
+    pub example: Example,
+    pub calls: u64,
+    /// With those that a shadow rule would have denied.
+    pub denied: u64,
+    /// For `reset`.
+    pub bucket: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct UnmatchedShapes {
+    pub replica: String,
+    pub shapes: Vec<Shape>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Revisions {
+    /// The newest first.
+    pub revisions: Vec<Revision>,
+}
+
+impl Operations {
+    pub(super) fn status(&self) -> Result<Status> {
+        let replica = self.replica()?;
+        let (catalog, now) = (&replica.shared.catalog, Timestamp::now());
+        let (rules, sources) = (catalog.live().clone(), catalog.sources());
+        let unreadable = sources
+            .iter()
+            .flat_map(|source| source.unreadable.iter().cloned());
+        let invalid = rules
+            .iter()
+            .flat_map(|rules| rules.problems())
+            .map(|(_, problem)| problem.to_string());
+        Ok(Status {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            replica: replica.name.clone(),
+            rules: rules.as_ref().map(|rules| rules.count()),
+            editable: self.database.is_some(),
+            problems: unreadable
+                .chain(invalid)
+                .take(MAX_LISTED_PROBLEMS)
+                .collect(),
+            sources: Vec::from_iter(sources.into_iter().map(|source| {
+                Source {
+                    name: source.name,
+                    age: source
+                        .refreshed_at
+                        .map(|at| now.duration_since(at).as_secs_f64()),
+                    error: source.error,
+                }
+            })),
+            redis: replica.redis.as_ref().map(|redis| Redis {
+                name: redis.address.to_string(),
+                up: redis.health.is_up(),
+                last_error: redis.health.last_error(),
+            }),
+        })
+    }
+
+    pub(super) fn traffic(&self) -> Result<Traffic> {
+        let replica = self.replica()?;
+        Ok(Traffic {
+            replica: replica.name.clone(),
+            seconds: replica.shared.ledger.recent(Recent::seconds),
+        })
+    }
+
+    pub(super) fn top(&self, filter: TopFilter) -> Result<TopCallers> {
+        let replica = self.replica()?;
+        let mut callers = replica.shared.ledger.recent(Recent::callers);
+        callers.retain(|Caller { rule, .. }| {
+            let is =
+                |wanted: &Option<String>, text| wanted.as_ref().is_none_or(|wanted| wanted == text);
+            is(&filter.domain, &rule.domain) && is(&filter.rule, &rule.name)
+        });
+        callers.sort_unstable_by(|a, b| (&a.rule, &a.caller).cmp(&(&b.rule, &b.caller)));
+
+        let mut by_rule: Vec<_> = callers.chunk_by(|a, b| a.rule == b.rule).collect();
+        let sums = |callers: &[Caller]| {
+            callers
+                .iter()
+                .fold((0, 0), |sum, c| (sum.0 + c.denied, sum.1 + c.calls))
+        };
+        by_rule.sort_by_cached_key(|callers| Reverse(sums(callers)));
+        let limit = filter.limit.unwrap_or(10);
+        let rules = by_rule
+            .into_iter()
+            .take(MAX_LISTED_RULES)
+            .map(|callers| TopOfRule {
+                domain: callers[0].rule.domain.clone(),
+                rule: callers[0].rule.name.clone(),
+                busiest: leading(callers, limit, |caller| caller.calls),
+                most_denied: leading(callers, limit, |caller| caller.denied),
+            });
+        Ok(TopCallers {
+            replica: replica.name.clone(),
+            minutes: Recent::MINUTES,
+            rules: rules.collect(),
+        })
+    }
+
+    pub(super) fn unmatched(&self) -> Result<UnmatchedShapes> {
+        let replica = self.replica()?;
+        Ok(UnmatchedShapes {
+            replica: replica.name.clone(),
+            shapes: replica.shared.ledger.recent(Recent::unmatched),
+        })
+    }
+
+    pub(super) async fn history(&self, filter: HistoryFilter) -> Result<Revisions> {
+        let mut editor = Editor::for_reading(self.database()?).await?;
+        Ok(Revisions {
+            revisions: editor.history(&filter).await?,
+        })
+    }
+}
+
+fn leading(callers: &[Caller], limit: usize, measure: fn(&Caller) -> u64) -> Vec<TopCaller> {
+    let mut callers: Vec<_> = callers
+        .iter()
+        .filter(|caller| measure(caller) > 0)
+        .collect();
+    callers.sort_by_key(|caller| Reverse(measure(caller)));
+    let view = |caller: &Caller| TopCaller {
+        caller: caller.caller.clone(),
+        example: caller.example.to_example(),
+        calls: caller.calls,
+        denied: caller.denied,
+        bucket: caller.bucket.map(|bucket| format!("{:032x}", bucket.0)),
+    };
+    callers.into_iter().take(limit).map(view).collect()
+}

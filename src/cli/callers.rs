@@ -1,0 +1,158 @@
+//! `rategate explain` and `rategate reset`.
+
+use std::io;
+
+use anyhow::{Result, bail};
+use hyper::Method;
+
+use super::client::{Request, ToService};
+use super::output::{note, say, seconds, table};
+use crate::admin::{self, Explanation, Question, Refilled};
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+struct Call {
+    /// ROUTE KEY, or a descriptor's entries as KEY=VALUE
+    #[arg(required = true, value_name = "CALL")]
+    words: Vec<String>,
+    /// With ROUTE KEY: a further entry; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    attr: Vec<String>,
+    /// The rules' domain
+    #[arg(long, default_value = crate::rules::DEFAULT_DOMAIN)]
+    domain: String,
+}
+
+impl Call {
+    fn question(self, cost: Option<u64>) -> Result<Question> {
+        let (route, key, entries) = match self.words.as_slice() {
+            [first, ..] if first.contains('=') => (None, None, &self.words[..]),
+            [route, key, attributes @ ..] => (Some(route.clone()), Some(key.clone()), attributes),
+            _ => bail!("give ROUTE KEY, or entries as KEY=VALUE"),
+        };
+        Ok(Question {
+            domain: Some(self.domain),
+            route,
+            key,
+            entries: [entries, &self.attr].concat(),
+            cost,
+        })
+    }
+}
+
+/// Show the rules that apply to a call, and why others do not; exits 1 if it would be denied
+#[derive(clap::Args)]
+#[command(after_help = "\
+It charges nothing.
+
+Examples:
+  rategate explain orders alice --attr plan=pro
+  rategate explain --domain edge route=api user=alice      a descriptor of Envoy's")]
+pub struct Explain {
+    #[command(flatten)]
+    call: Call,
+    /// The call's cost [default: each rule's own]
+    #[arg(long, value_name = "N")]
+    cost: Option<u64>,
+    #[command(flatten)]
+    to: ToService,
+}
+
+impl Explain {
+    pub async fn run(self) -> Result<bool> {
+        let request =
+            Request::new(Method::POST, "explain", &[]).body(&self.call.question(self.cost)?)?;
+        Ok(self
+            .to
+            .connect()?
+            .show(request, print_explanation)
+            .await?
+            .allowed)
+    }
+}
+
+fn print_explanation(explanation: &Explanation) -> io::Result<()> {
+    let verdict = if explanation.allowed {
+        "allowed"
+    } else {
+        "denied"
+    };
+    let why = match (explanation.applying.is_empty(), explanation.degraded) {
+        (true, _) => ": no rule applies",
+        (_, true) => " (degraded: decided without Redis)",
+        _ => "",
+    };
+    say(format_args!("The call would be {verdict}{why}."))?;
+    if !explanation.applying.is_empty() {
+        say("")?;
+        let rows = explanation.applying.iter().map(|rule| {
+            let left = rule
+                .remaining
+                .zip(rule.limit)
+                .map(|(left, limit)| format!("{left} of {limit}"));
+            let [left, wait] =
+                [left, rule.retry_after.map(seconds)].map(|cell| cell.unwrap_or("-".into()));
+            [
+                rule.rule.clone(),
+                rule.verdict.clone(),
+                left,
+                wait,
+                rule.words.clone(),
+            ]
+        });
+        table(["RULE", "VERDICT", "LEFT", "WAIT", "LIMIT"], rows)?;
+    }
+    if !explanation.misses.is_empty() {
+        say("")?;
+        let rows = explanation
+            .misses
+            .iter()
+            .map(|miss| [miss.rule.clone(), miss.why.clone()]);
+        table(["NOT APPLYING", "WHY"], rows)?;
+    }
+    Ok(())
+}
+
+/// Refill one caller's buckets, on every replica
+#[derive(clap::Args)]
+#[command(after_help = "\
+Buckets that other callers share are left alone, unless --rule names one.
+
+Examples:
+  rategate reset orders alice
+  rategate reset --domain edge user=alice --rule api-user")]
+pub struct Reset {
+    #[command(flatten)]
+    call: Call,
+    /// Refill this rule's bucket alone
+    #[arg(long, value_name = "NAME")]
+    rule: Option<String>,
+    #[command(flatten)]
+    to: ToService,
+}
+
+impl Reset {
+    pub async fn run(self) -> Result<()> {
+        let reset = admin::Reset {
+            call: Some(self.call.question(None)?),
+            rule: self.rule,
+            bucket: None,
+        };
+        let request = Request::new(Method::POST, "reset", &[]).body(&reset)?;
+        let print = |done: &Refilled| {
+            done.refilled
+                .iter()
+                .try_for_each(|rule| say(format_args!("refilled: {rule}")))?;
+            for rule in &done.shared {
+                say(format_args!(
+                    "left alone: {rule}, which other callers share (--rule {rule} refills it)"
+                ))?;
+            }
+            if !done.on_every_replica {
+                note("This service has no Redis, so other replicas keep their own buckets.");
+            }
+            Ok(())
+        };
+        self.to.connect()?.show(request, print).await.map(drop)
+    }
+}

@@ -1,0 +1,182 @@
+//! `rategate rules validate` and `convert`, which need only files.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+
+use super::output::{counted, note, raw, say};
+use crate::admin::{Apply, Prune};
+use crate::rules::tree::{Converted, Tree, TreeOptions};
+use crate::rules::{RuleError, RuleSet, RuleSpec};
+use crate::server::FormatSettings;
+use crate::source::files::Files;
+use crate::source::yaml::{self, Convention};
+use crate::source::{BadStart, Contribution};
+
+/// Check rule files, ours or envoyproxy/ratelimit's, with no server; exits 1 if any is invalid
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  rategate rules validate rules.yaml\n  rategate rules validate config/ --strict"
+)]
+pub struct Validate {
+    /// A YAML file, or a folder of them
+    path: PathBuf,
+    /// Exit 1 on warnings too
+    #[arg(long)]
+    strict: bool,
+    /// Print the errors and warnings as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    format: FormatSettings,
+}
+
+impl Validate {
+    pub fn run(self) -> Result<bool> {
+        let (count, errors, warnings) = match read(&self.path, self.format.options()) {
+            Ok((_, rules)) => (rules.count(), problems(&rules), warnings(&rules)),
+            Err(BadStart(errors)) => (0, errors, Vec::new()),
+        };
+        let passes = errors.is_empty() && (warnings.is_empty() || !self.strict);
+        if self.json {
+            say(serde_json::json!({"rules": count, "errors": errors, "warnings": warnings}))?;
+            return Ok(passes);
+        }
+        errors
+            .iter()
+            .for_each(|error| note(format_args!("error: {error}")));
+        warnings
+            .iter()
+            .for_each(|warning| note(format_args!("warning: {warning}")));
+        if errors.is_empty() {
+            say(format_args!(
+                "Valid: {}, {}.",
+                counted(count, "active rule"),
+                counted(warnings.len(), "warning")
+            ))?;
+        }
+        Ok(passes)
+    }
+}
+
+/// Print envoyproxy/ratelimit's YAML as ours, with a comment wherever the meaning differs
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  rategate rules convert config.yaml > rules.yaml")]
+pub struct Convert {
+    /// A YAML file, or a folder of them
+    path: PathBuf,
+    #[command(flatten)]
+    format: FormatSettings,
+}
+
+impl Convert {
+    pub fn run(self) -> Result<()> {
+        let (_, rules) = read(&self.path, self.format.options())?;
+        ensure!(problems(&rules).is_empty(), BadStart(problems(&rules)));
+        ensure!(
+            !rules.trees().is_empty(),
+            "{} has no `descriptors` to convert",
+            self.path.display()
+        );
+        let mut trees: Vec<_> = rules.trees().iter().collect();
+        trees.sort_unstable_by_key(|(domain, _)| *domain);
+        let converted: Vec<_> = trees
+            .into_iter()
+            .flat_map(|(domain, tree)| tree.convert().into_iter().map(move |c| (domain, c)))
+            .collect();
+
+        Tree::GENERAL_DIFFERENCES
+            .iter()
+            .try_for_each(|line| say(format_args!("# {line}")))?;
+        say(if converted.is_empty() {
+            "rules: []"
+        } else {
+            "rules:"
+        })?;
+        for (
+            domain,
+            Converted {
+                spec,
+                origin,
+                notes,
+            },
+        ) in converted
+        {
+            let place = origin
+                .map(|origin| format!("{origin}: "))
+                .unwrap_or_default();
+            notes
+                .iter()
+                .try_for_each(|line| say(format_args!("  # {place}{line}")))?;
+            let spec = RuleSpec {
+                domain: Some(domain.clone()),
+                ..spec
+            };
+            raw(format!("  - {}\n", yaml::write_rule(&spec)))?;
+        }
+        Ok(())
+    }
+}
+
+/// Finds here, with its line, all that can be found without the rules in Postgres.
+pub fn read_for_postgres(path: &Path) -> Result<Apply> {
+    let (files, rules) = read(path, TreeOptions::default())?;
+    ensure!(
+        files.trees.is_empty(),
+        "Postgres holds only our own rules; `rategate rules convert` turns `descriptors` into them"
+    );
+    ensure!(
+        !(files.definitions.is_empty() && files.domains.is_empty()),
+        "{} holds no rule files",
+        path.display()
+    );
+    let invalid = rules
+        .rejected()
+        .iter()
+        .filter(|r| !matches!(r.error, RuleError::NoSuchRule(_)));
+    let invalid: Vec<_> = invalid.map(ToString::to_string).collect();
+    ensure!(invalid.is_empty(), BadStart(invalid));
+    Ok(Apply {
+        rules: files
+            .definitions
+            .iter()
+            .map(|definition| definition.spec.clone())
+            .collect(),
+        domains: files.domains,
+        prune: Prune::Nowhere,
+    })
+}
+
+fn read(path: &Path, options: TreeOptions) -> Result<(Contribution, RuleSet), BadStart> {
+    let files = Files::open(path, Convention::Ours)?.contribution();
+    let rules = RuleSet::new(&files.definitions, None, Timestamp::now()).with_trees(
+        &files.trees,
+        options,
+        None,
+    );
+    Ok((files, rules))
+}
+
+fn problems(rules: &RuleSet) -> Vec<String> {
+    rules
+        .problems()
+        .map(|(_, problem)| problem.to_string())
+        .collect()
+}
+
+fn warnings(rules: &RuleSet) -> Vec<String> {
+    let odd = rules
+        .active()
+        .iter()
+        .filter_map(|rule| Some((rule.definition()?, rules.warning_for(rule)?)));
+    let now = Timestamp::now();
+    let expired = rules
+        .accepted()
+        .iter()
+        .filter(|d| d.spec.expires_at.is_some_and(|end| end <= now));
+    let expired = expired.map(|definition| (definition, "it has expired".to_owned()));
+    odd.chain(expired)
+        .map(|(d, warning)| format!("{}: rule {:?}: {warning}", d.origin, d.spec.name))
+        .collect()
+}

@@ -1,0 +1,364 @@
+//! `rategate rules`.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use hyper::Method;
+
+use super::client::{Request, ToRules};
+use super::files::{self, Convert, Validate};
+use super::output::{counted, note, raw, say, table, time};
+use super::set::Set;
+use crate::admin::{Edited, Prune, Revisions, Rollback, RulePage, RuleView, Rules};
+use crate::rules::{Change, DEFAULT_DOMAIN};
+use crate::source::yaml;
+
+/// From this many rules on, `apply` says how it is getting on.
+const MANY_RULES: usize = 5_000;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the rules of every source
+    #[command(
+        after_help = "Examples:\n  rategate rules list\n  rategate rules list acme --domain edge --json"
+    )]
+    List {
+        /// Only rules with this text in the name, the domain or a term
+        search: Option<String>,
+        /// Only this domain's rules
+        #[arg(long)]
+        domain: Option<String>,
+        #[command(flatten)]
+        to: ToRules,
+    },
+    /// Show one rule
+    #[command(after_help = "Example:\n  rategate rules get orders")]
+    Get {
+        #[command(flatten)]
+        rule: Name,
+        #[command(flatten)]
+        to: ToRules,
+    },
+    Set(Box<Set>),
+    /// Delete one rule
+    #[command(after_help = "Example:\n  rategate rules delete acme")]
+    Delete {
+        #[command(flatten)]
+        rule: Name,
+        /// Fail unless the rule is still at this version, which `rules get` shows
+        #[arg(long, value_name = "VERSION")]
+        if_version: Option<String>,
+        #[command(flatten)]
+        edit: Edit,
+    },
+    /// Print the rules in Postgres as YAML
+    #[command(after_help = "Example:\n  rategate rules export > rules.yaml")]
+    Export {
+        #[command(flatten)]
+        to: ToRules,
+    },
+    /// Write a file's or a folder's rules to Postgres, in one transaction
+    #[command(
+        after_help = "Examples:\n  rategate rules apply rules.yaml\n  rategate rules apply rules/ --prune --dry-run"
+    )]
+    Apply {
+        #[command(flatten)]
+        files: Wanted,
+        #[command(flatten)]
+        edit: Edit,
+    },
+    /// Show what `apply` would change; exits 1 if there is anything
+    #[command(after_help = "Example:\n  rategate rules diff rules.yaml --prune")]
+    Diff {
+        #[command(flatten)]
+        files: Wanted,
+        #[command(flatten)]
+        to: ToRules,
+    },
+    Validate(Validate),
+    Convert(Convert),
+    /// Show who changed what, the newest first
+    #[command(
+        after_help = "Examples:\n  rategate rules history\n  rategate rules history orders --limit 5"
+    )]
+    History {
+        /// Only changes to rules of this name
+        name: Option<String>,
+        /// Only changes in this domain
+        #[arg(long)]
+        domain: Option<String>,
+        /// Only revisions older than this one
+        #[arg(long, value_name = "REVISION")]
+        before: Option<i64>,
+        /// How many revisions
+        #[arg(long, value_name = "N", default_value = "20", value_parser = clap::value_parser!(u8).range(1..=200))]
+        limit: u8,
+        #[command(flatten)]
+        to: ToRules,
+    },
+    /// Undo the changes of one revision, and leave all others as they are
+    #[command(after_help = "Example:\n  rategate rules rollback 42")]
+    Rollback {
+        /// Its number, from `rules history`
+        revision: i64,
+        #[command(flatten)]
+        edit: Edit,
+    },
+}
+
+#[derive(Args)]
+#[command(about = None, long_about = None)]
+pub struct Name {
+    /// The rule's name
+    pub name: String,
+    /// Its domain
+    #[arg(long, default_value = DEFAULT_DOMAIN)]
+    pub domain: String,
+}
+
+#[derive(Args)]
+#[command(about = None, long_about = None)]
+pub struct Edit {
+    /// Only say what would change
+    #[arg(long)]
+    dry_run: bool,
+    /// For the history [default: $USER]
+    #[arg(long, env = "RATEGATE_AUTHOR", value_name = "NAME")]
+    author: Option<String>,
+    #[command(flatten)]
+    pub to: ToRules,
+}
+
+#[derive(Args)]
+#[command(about = None, long_about = None)]
+pub struct Wanted {
+    /// A YAML file, or a folder of them
+    path: PathBuf,
+    /// Delete the other rules of the domains that the files name
+    #[arg(long)]
+    prune: bool,
+    /// With --prune: of all other domains too
+    #[arg(long, requires = "prune")]
+    all_domains: bool,
+}
+
+impl Name {
+    pub fn query(&self) -> [(&'static str, Option<String>); 2] {
+        [
+            ("domain", Some(self.domain.clone())),
+            ("name", Some(self.name.clone())),
+        ]
+    }
+}
+
+impl Edit {
+    pub fn query(&self) -> [(&'static str, Option<String>); 2] {
+        let author = self.author.clone().or_else(|| std::env::var("USER").ok());
+        [
+            ("author", author.or(Some("CLI".into()))),
+            ("dry_run", Some(self.dry_run.to_string())),
+        ]
+    }
+}
+
+impl Command {
+    /// False for an answer of "no".
+    pub async fn run(self, prefer_service: bool) -> Result<bool> {
+        let connect = |to: &ToRules| to.connect(prefer_service);
+        let get = |path, query: &[_]| Request::new(Method::GET, path, query);
+        match self {
+            Self::List { search, domain, to } => {
+                let query = [
+                    ("search", search),
+                    ("domain", domain),
+                    ("limit", Some(u32::MAX.to_string())),
+                ];
+                connect(&to)?.show(get("rules", &query), print_list).await?;
+            }
+            Self::Get { rule, to } => drop(
+                connect(&to)?
+                    .show(get("rule", &rule.query()), print_rule)
+                    .await?,
+            ),
+            Self::Set(set) => set.run(&connect(&set.edit.to)?).await?,
+            Self::Delete {
+                rule,
+                if_version,
+                edit,
+            } => {
+                let query = [&rule.query()[..], &edit.query(), &[("version", if_version)]].concat();
+                connect(&edit.to)?
+                    .show(Request::new(Method::DELETE, "rule", &query), print_edit)
+                    .await?;
+            }
+            Self::Export { to } => {
+                let print = |all: &Rules| raw(yaml::write(&all.rules));
+                connect(&to)?.show(get("export", &[]), print).await?;
+            }
+            Self::Apply { files, edit } => drop(files.apply(&edit, prefer_service).await?),
+            Self::Diff { files, to } => {
+                let edit = Edit {
+                    dry_run: true,
+                    author: None,
+                    to,
+                };
+                return Ok(files.apply(&edit, prefer_service).await?.changes.is_empty());
+            }
+            Self::Validate(validate) => return validate.run(),
+            Self::Convert(convert) => convert.run()?,
+            Self::History {
+                name,
+                domain,
+                before,
+                limit,
+                to,
+            } => {
+                let (before, limit) = (before.map(|n| n.to_string()), Some(limit.to_string()));
+                let query = [
+                    ("name", name),
+                    ("domain", domain),
+                    ("before", before),
+                    ("limit", limit),
+                ];
+                connect(&to)?
+                    .show(get("history", &query), print_history)
+                    .await?;
+            }
+            Self::Rollback { revision, edit } => {
+                let request = Request::new(Method::POST, "rollback", &edit.query())
+                    .body(&Rollback { revision })?;
+                connect(&edit.to)?.show(request, print_edit).await?;
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Wanted {
+    async fn apply(&self, edit: &Edit, prefer_service: bool) -> Result<Edited> {
+        let (start, client) = (Instant::now(), edit.to.connect(prefer_service)?);
+        let mut apply = files::read_for_postgres(&self.path)?;
+        apply.prune = match (self.prune, self.all_domains) {
+            (false, _) => Prune::Nowhere,
+            (true, false) => Prune::NamedDomains,
+            (true, true) => Prune::AllDomains,
+        };
+        let count = apply.rules.len();
+        let progress = async {
+            let mut stage = format!("read {count} rules");
+            loop {
+                if count >= MANY_RULES {
+                    note(format_args!(
+                        "{:4.1}s  {stage}",
+                        start.elapsed().as_secs_f64()
+                    ));
+                }
+                stage = format!(
+                    "{} Postgres",
+                    if edit.dry_run {
+                        "comparing with"
+                    } else {
+                        "writing to"
+                    }
+                );
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        };
+        let request = Request::new(Method::POST, "apply", &edit.query()).body(&apply)?;
+        let edited = tokio::select! {
+            biased;
+            never = progress => never,
+            edited = client.show(request, print_edit) => edited?,
+        };
+        if edited.left_alone > 0 && apply.prune != Prune::AllDomains {
+            let flags = if self.prune {
+                "--all-domains"
+            } else {
+                "--prune"
+            };
+            note(format_args!(
+                "Left alone: {} that the files lack; see {flags}.",
+                counted(edited.left_alone, "rule")
+            ));
+        }
+        Ok(edited)
+    }
+}
+
+fn print_list(page: &RulePage) -> io::Result<()> {
+    let rows = page.rules.iter().map(|view| {
+        let limit = view.error.as_ref().unwrap_or(&view.words).clone();
+        [
+            view.rule.domain().to_owned(),
+            view.rule.name.clone(),
+            view.state.clone(),
+            view.source.clone(),
+            limit,
+        ]
+    });
+    table(["DOMAIN", "NAME", "STATE", "SOURCE", "LIMIT"], rows)
+}
+
+/// As a rule file.
+fn print_rule(view: &RuleView) -> io::Result<()> {
+    say(format_args!("# {}", view.words))?;
+    let access = if view.editable { "" } else { ", read-only" };
+    say(format_args!(
+        "# From {}{access}; state {}; version {}",
+        view.source, view.state, view.version
+    ))?;
+    view.error
+        .iter()
+        .try_for_each(|error| say(format_args!("# {error}")))?;
+    raw(yaml::write(std::slice::from_ref(&view.rule)))
+}
+
+pub fn print_edit(edited: &Edited) -> io::Result<()> {
+    print_changes(&edited.changes)?;
+    edited
+        .warnings
+        .iter()
+        .for_each(|warning| note(format_args!("warning: {warning}")));
+    match (counted(edited.changes.len(), "change"), edited.revision) {
+        _ if edited.changes.is_empty() => say("No changes."),
+        (count, None) => say(format_args!("{count}, not made.")),
+        (count, Some(number)) => say(format_args!(
+            "{count}, as revision {number}. To undo: rategate rules rollback {number}"
+        )),
+    }
+}
+
+fn print_changes(changes: &[Change]) -> io::Result<()> {
+    let rows = changes.iter().map(|change| {
+        let sign = match (&change.before, &change.after) {
+            (None, _) => '+',
+            (_, None) => '-',
+            _ => '~',
+        };
+        [
+            format!("{sign} {}", change.domain),
+            change.name.clone(),
+            change.summary.clone(),
+        ]
+    });
+    table(["", "", ""], rows)
+}
+
+fn print_history(history: &Revisions) -> io::Result<()> {
+    if history.revisions.is_empty() {
+        return say("No revisions.");
+    }
+    for revision in &history.revisions {
+        let (number, at, author) = (revision.revision, time(revision.at), &revision.author);
+        say(format_args!("Revision {number}, {at}, by {author}"))?;
+        print_changes(&revision.changes)?;
+        match revision.count as usize - revision.changes.len() {
+            0 => say("")?,
+            more => raw(format!("  and {}\n\n", counted(more, "other change")))?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,165 @@
+//! `rategate top`, `unmatched` and `status`: what one replica sees.
+
+use anyhow::Result;
+use hyper::Method;
+
+use super::client::{Request, ToService};
+use super::output::{counted, say, seconds, table, time};
+use crate::admin::{Status, TopCallers, UnmatchedShapes};
+
+/// Show the busiest and the most denied callers of each rule, over the last minutes
+#[derive(clap::Args)]
+#[command(after_help = "\
+Denials include those that a shadow rule would make. Counts are estimates once a rule is busy.
+
+Examples:
+  rategate top
+  rategate top --rule orders --limit 20")]
+pub struct Top {
+    /// Only this domain's rules
+    #[arg(long)]
+    domain: Option<String>,
+    /// Only the rule of this name
+    #[arg(long, value_name = "NAME")]
+    rule: Option<String>,
+    /// How many of the busiest, and of the most denied
+    #[arg(long, value_name = "N", default_value = "5")]
+    limit: usize,
+    #[command(flatten)]
+    to: ToService,
+}
+
+impl Top {
+    pub async fn run(self) -> Result<()> {
+        let query = [
+            ("domain", self.domain),
+            ("rule", self.rule),
+            ("limit", Some(self.limit.to_string())),
+        ];
+        let print = |top: &TopCallers| {
+            say(format_args!(
+                "The last {} minutes on {}:",
+                top.minutes, top.replica
+            ))?;
+            if top.rules.is_empty() {
+                return say("no calls");
+            }
+            let rows = top.rules.iter().flat_map(|rule| {
+                let is_listed = |name| rule.most_denied.iter().any(|other| &other.caller == name);
+                let others = rule
+                    .busiest
+                    .iter()
+                    .filter(move |caller| !is_listed(&caller.caller));
+                rule.most_denied.iter().chain(others).map(|caller| {
+                    let [calls, denied] =
+                        [caller.calls, caller.denied].map(|count| count.to_string());
+                    [
+                        rule.domain.clone(),
+                        rule.rule.clone(),
+                        calls,
+                        denied,
+                        caller.caller.clone(),
+                    ]
+                })
+            });
+            table(["DOMAIN", "RULE", "CALLS", "DENIED", "CALLER"], rows)
+        };
+        self.to
+            .connect()?
+            .show(Request::new(Method::GET, "top", &query), print)
+            .await
+            .map(drop)
+    }
+}
+
+/// Show the shapes of the descriptors that arrived and matched no rule
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  rategate unmatched        then pass an example to `rategate explain`"
+)]
+pub struct Unmatched {
+    #[command(flatten)]
+    to: ToService,
+}
+
+impl Unmatched {
+    pub async fn run(self) -> Result<()> {
+        let print = |unmatched: &UnmatchedShapes| {
+            say(format_args!("Since {} started:", unmatched.replica))?;
+            if unmatched.shapes.is_empty() {
+                return say("every descriptor has matched a rule");
+            }
+            let rows = unmatched.shapes.iter().map(|shape| {
+                [
+                    shape.example.domain.clone(),
+                    shape.count.to_string(),
+                    time(shape.last_seen),
+                    shape.example.entries.join(" "),
+                ]
+            });
+            table(["DOMAIN", "COUNT", "LAST SEEN", "EXAMPLE"], rows)
+        };
+        self.to
+            .connect()?
+            .show(Request::new(Method::GET, "unmatched", &[]), print)
+            .await
+            .map(drop)
+    }
+}
+
+/// Show the state of a replica, its rule sources and Redis; exits 1 if anything is amiss
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  rategate status --admin-addr 127.0.0.1:6070")]
+pub struct ShowStatus {
+    #[command(flatten)]
+    to: ToService,
+}
+
+impl ShowStatus {
+    pub async fn run(self) -> Result<bool> {
+        let print = |status: &Status| {
+            let rules = status.rules.map_or("not loaded yet".into(), |count| {
+                counted(count, "active rule")
+            });
+            let mut rows = vec![
+                [
+                    format!("rategate {}", status.version),
+                    status.replica.clone(),
+                ],
+                ["Rules".into(), rules],
+            ];
+            rows.extend(status.sources.iter().map(|source| {
+                let age = source.age.map(|age| format!("read {} ago", seconds(age)));
+                [
+                    source.name.clone(),
+                    source.error.clone().or(age).unwrap_or("loading".into()),
+                ]
+            }));
+            rows.push(match &status.redis {
+                None => ["Buckets".into(), "in this replica's memory".into()],
+                Some(redis) if redis.up => [redis.name.clone(), "up".into()],
+                Some(redis) => [
+                    redis.name.clone(),
+                    format!("down: {}", redis.last_error.as_deref().unwrap_or_default()),
+                ],
+            });
+            rows.extend(
+                status
+                    .problems
+                    .iter()
+                    .map(|problem| ["Invalid".into(), problem.clone()]),
+            );
+            table(["", ""], rows)
+        };
+        let status = self
+            .to
+            .connect()?
+            .show(Request::new(Method::GET, "status", &[]), print)
+            .await?;
+        let sources_read = status.sources.iter().all(|source| source.error.is_none());
+        Ok(status.rules.is_some()
+            && sources_read
+            && status.problems.is_empty()
+            && status.redis.is_none_or(|redis| redis.up))
+    }
+}

@@ -1,0 +1,137 @@
+//! Why the rules that come nearest to a descriptor do not apply to it.
+
+use std::cmp::Reverse;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Entry, Mode, Rule, RuleSet, RuleSpec, Term, printable};
+
+const MAX_MISSES: usize = 8;
+const MAX_SHOWN_BYTES: usize = 80;
+
+#[derive(Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Miss {
+    pub domain: String,
+    pub rule: String,
+    pub why: String,
+}
+
+impl RuleSet {
+    /// The nearest first.
+    pub fn misses(&self, domain: &str, entries: &[Entry], now: Timestamp) -> Vec<Miss> {
+        let miss = |(domain, rule): (&str, &str), why| Miss {
+            domain: domain.to_owned(),
+            rule: rule.to_owned(),
+            why,
+        };
+        let applying = self.applying(domain, entries);
+        let mut misses = Vec::new();
+        for rule in self.matching(domain, entries) {
+            if !applying.iter().any(|other| other.id == rule.id) {
+                misses.push(miss((domain, &rule.id.name), displaced(rule, &applying)));
+            }
+        }
+        let in_tree = self
+            .tree(domain)
+            .and_then(|tree| tree.why_no_limit(entries));
+        misses.extend(in_tree.map(|why| miss((domain, "(descriptors)"), why)));
+
+        let would_match = |spec: &&RuleSpec| {
+            let holds = |text: &String| text.parse().is_ok_and(|term: Term| term.holds(entries));
+            spec.domain() == domain && !spec.is_active(now) && spec.terms.iter().all(holds)
+        };
+        for spec in self
+            .accepted()
+            .iter()
+            .map(|d| &d.spec)
+            .filter(would_match)
+            .take(MAX_MISSES)
+        {
+            let why = if spec.mode == Mode::Off {
+                "it is switched off"
+            } else {
+                "it has expired"
+            };
+            misses.push(miss(spec.key(), why.to_owned()));
+        }
+        for (other, tree) in self.trees().iter().filter(|(other, _)| *other != domain) {
+            let limit = tree.limit_of(entries);
+            misses.extend(limit.map(|rule| miss((other, &rule.id.name), elsewhere(other))));
+        }
+        for rule in self.nearest(domain, entries) {
+            let failing = rule.terms().filter(|term| !term.holds(entries));
+            let mut reasons: Vec<_> = failing.map(|term| why_not(term, entries)).collect();
+            reasons.extend((rule.id.domain != domain).then(|| elsewhere(&rule.id.domain)));
+            reasons.dedup();
+            misses.push(miss((&rule.id.domain, &rule.id.name), reasons.join("; ")));
+        }
+        misses.truncate(MAX_MISSES);
+        misses
+    }
+
+    /// Rules that do not match, by how little is wrong and then by how much is right.
+    fn nearest(&self, domain: &str, entries: &[Entry]) -> Vec<&Rule> {
+        let distance = |rule: &Rule| {
+            let (mut wrong, mut right) = (0, 0);
+            for term in rule.terms() {
+                let near = entries
+                    .iter()
+                    .any(|entry| entry.key.eq_ignore_ascii_case(term.key().as_bytes()));
+                match term.holds(entries) {
+                    true => right += 1,
+                    false => wrong += if near { 2 } else { 3 },
+                }
+            }
+            match (rule.id.domain == domain, wrong, right) {
+                (true, 1.., _) => Some((wrong, Reverse(right))),
+                (false, 0, 1..) => Some((1, Reverse(right))),
+                _ => None,
+            }
+        };
+        let scored = self
+            .active()
+            .iter()
+            .filter_map(|rule| Some((distance(rule)?, rule)));
+        let mut scored: Vec<_> = scored.collect();
+        scored.sort_by_key(|(distance, _)| *distance);
+        scored
+            .into_iter()
+            .take(MAX_MISSES)
+            .map(|(_, rule)| rule)
+            .collect()
+    }
+}
+
+fn elsewhere(domain: &str) -> String {
+    format!("it is in the domain {domain}")
+}
+
+fn displaced(rule: &Rule, applying: &[&Rule]) -> String {
+    let family = |rule: &Rule| rule.written().map(|written| written.family);
+    match applying.iter().find(|other| family(other) == family(rule)) {
+        Some(winner) => format!("the override {} takes its place", winner.id.name),
+        None => {
+            let exempting = applying.iter().filter(|other| other.exempts());
+            let names: Vec<_> = exempting.map(|other| other.id.name.as_str()).collect();
+            format!("the call is exempt under {}", names.join(" and "))
+        }
+    }
+}
+
+fn why_not(term: &Term, entries: &[Entry]) -> String {
+    let key = term.key();
+    let exact = entries.iter().find(|entry| entry.key == key.as_bytes());
+    let similar = entries
+        .iter()
+        .find(|entry| entry.key.eq_ignore_ascii_case(key.as_bytes()));
+    let shown = |bytes| printable(bytes, MAX_SHOWN_BYTES);
+    match (exact, similar) {
+        (Some(entry), _) => format!("it needs {term}, and {key} is {}", shown(&entry.value)),
+        (None, Some(entry)) => format!(
+            "it needs the entry {key}, not {}: case matters",
+            shown(&entry.key)
+        ),
+        (None, None) => format!("it needs {term}, and there is no entry {key}"),
+    }
+}

@@ -1,0 +1,94 @@
+//! Standing in for envoyproxy/ratelimit: what differs from `rategate serve` beyond the flags.
+
+mod variables;
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::StatusCode;
+use axum::routing::any;
+
+pub use self::variables::translate;
+use super::monitoring::Readiness;
+use super::traces::TraceSettings;
+use crate::bucket::Role;
+use crate::rules::{Effect, RuleSet};
+use crate::source::{Catalog, in_background};
+use crate::store::redis::RedisSettings;
+
+/// That service's variables, in our terms.
+#[derive(Default)]
+pub struct DropIn {
+    /// New defaults for our flags, so that our own flags and variables still win.
+    pub defaults: Vec<(&'static str, String)>,
+    /// One line for each variable that has no effect here.
+    pub(super) notices: Vec<String>,
+    /// Open the ports without waiting for rules or Redis.
+    pub(super) start_at_once: bool,
+    pub(super) metrics_path: Option<String>,
+    pub(super) traces: Option<TraceSettings>,
+    healthy_needs_limits: bool,
+    healthy_needs_redis: bool,
+}
+
+impl DropIn {
+    /// Envoy Gateway restarts a pod that fails this, so by default only shutting down does.
+    pub(super) fn healthcheck(
+        &self,
+        readiness: Readiness,
+        catalog: Arc<Catalog>,
+        redis: Option<Arc<RedisSettings>>,
+    ) -> Router {
+        let catalog = self.healthy_needs_limits.then_some(catalog);
+        let redis = redis.filter(|_| self.healthy_needs_redis);
+        let has_limits = |catalog: Arc<Catalog>| {
+            let live = catalog.live();
+            live.as_ref()
+                .is_some_and(|rules| rules.count() > 0 || !rules.trees().is_empty())
+        };
+        let check = async move || {
+            let healthy = !readiness.is_draining()
+                && catalog.is_none_or(has_limits)
+                && redis.is_none_or(|redis| redis.health.is_up());
+            if healthy {
+                (StatusCode::OK, "OK")
+            } else {
+                (StatusCode::INTERNAL_SERVER_ERROR, "")
+            }
+        };
+        Router::new().route("/healthcheck", any(check))
+    }
+}
+
+/// `/rlconfig` needs no token, so it shows only the limits in that service's format.
+pub(super) fn rlconfig(catalog: Arc<Catalog>) -> Router {
+    let list = async move || {
+        let rules = catalog.live().clone();
+        in_background(move || rules.as_deref().map(list_limits).unwrap_or_default()).await
+    };
+    Router::new().route("/rlconfig", any(list))
+}
+
+fn list_limits(rules: &RuleSet) -> String {
+    let mut text = String::new();
+    let limits = rules.trees().values().flat_map(|tree| tree.limits());
+    for (rule, leaf) in limits.filter_map(|rule| Some((rule, rule.leaf()?))) {
+        let count = match rule.effect {
+            Effect::Limit(limit) => limit.rate(),
+            Effect::Block(_) | Effect::Unlimited => 0,
+        };
+        let (id, unit, shadow, quota) = (
+            &rule.id,
+            leaf.unit,
+            rule.role == Role::Shadow,
+            leaf.is_quota(),
+        );
+        let _ = writeln!(
+            text,
+            "{}.{}: unit={unit} requests_per_unit={count}, shadow_mode: {shadow}, quota_mode: {quota}",
+            id.domain, id.name
+        );
+    }
+    text
+}

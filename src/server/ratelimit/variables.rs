@@ -1,0 +1,407 @@
+//! The one translation of envoyproxy/ratelimit's variables into our settings.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use opentelemetry::KeyValue;
+
+use super::DropIn;
+use crate::server::traces::TraceSettings;
+
+/// Variables that are one of our flags under another name.
+const RENAMED: [(&str, &str); 3] = [
+    ("GRPC_MAX_CONNECTION_AGE", "max_connection_age"),
+    ("LOG_FORMAT", "log_format"),
+    ("NEAR_LIMIT_RATIO", "near_limit_ratio"),
+];
+const SWITCHES: [(&str, &str); 5] = [
+    ("MERGE_DOMAIN_CONFIG", "merge_domains"),
+    ("QUOTA_MODE", "quota_mode"),
+    ("USE_CALENDAR_MONTH_RATE_LIMIT", "calendar_months"),
+    ("SHADOW_MODE", "envoy_shadow_mode"),
+    ("RESPONSE_DYNAMIC_METADATA", "envoy_metadata"),
+];
+
+/// The starts of the names of variables that change no decision, and why they do nothing here.
+const IGNORED: [(&[&str], &str); 10] = [
+    (
+        &[
+            "USE_STATSD",
+            "USE_DOG_STATSD",
+            "DOG_STATSD_",
+            "STATSD_HOST",
+            "EXTRA_TAGS",
+            "STATS_FLUSH_",
+            "DISABLE_STATS",
+        ],
+        "metrics go to Prometheus alone; set USE_PROMETHEUS=true",
+    ),
+    (
+        &[
+            "PROMETHEUS_MAPPER_YAML",
+            "PROMETHEUS_RESPONSE_TIME_",
+            "SANITIZE_DESCRIPTOR_METRIC_",
+        ],
+        "the series have that service's default names and units",
+    ),
+    (
+        &[
+            "MEMCACHE_HOST_",
+            "MEMCACHE_SRV",
+            "MEMCACHE_TLS",
+            "MEMCACHE_MAX_",
+        ],
+        "buckets are in Redis",
+    ),
+    (
+        &["REDIS_PERSECOND"],
+        "all buckets are in the Redis of REDIS_URL",
+    ),
+    (
+        &[
+            "REDIS_POOL_",
+            "REDIS_PIPELINE_",
+            "REDIS_CLUSTER_PIPELINE_",
+            "REDIS_STARTUP_",
+            "REDIS_CLOSE_",
+        ],
+        "each worker keeps one connection, batches its calls and reconnects by itself",
+    ),
+    (
+        &["REDIS_TLS_SKIP_HOSTNAME_"],
+        "the name in Redis's certificate is always verified",
+    ),
+    (
+        &["LOCAL_CACHE_SIZE_", "EXPIRATION_JITTER_"],
+        "no decision is cached, and keys expire with their window",
+    ),
+    (
+        &["STOP_CACHE_KEY_INCREMENT_"],
+        "a denied call never consumes anything, unless it states a cost",
+    ),
+    (
+        &["XDS_CLIENT_", "CONFIG_GRPC_XDS_SERVER_CONNECT_"],
+        "xDS reconnects after 0.2 to 10 s, and takes 64 MiB a response",
+    ),
+    (
+        &["GRPC_MAX_CONNECTION_AGE_GRACE"],
+        "calls on a retired connection get 10 s",
+    ),
+];
+
+/// Fails on a value that makes no sense, and on one that cannot be honoured safely.
+pub fn translate() -> Result<DropIn> {
+    let backend = text("BACKEND_TYPE").unwrap_or("redis".into());
+    ensure!(
+        backend == "redis",
+        "BACKEND_TYPE={backend} is not supported: buckets need Redis"
+    );
+    let mut drop_in = DropIn {
+        start_at_once: switch("FORCE_START_WITHOUT_INITIAL_CONFIG")?,
+        healthy_needs_limits: switch("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED")?,
+        healthy_needs_redis: switch("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION")?,
+        notices: notices(),
+        traces: switch("TRACING_ENABLED")?.then(traces).transpose()?,
+        ..DropIn::default()
+    };
+    drop_in.ports()?;
+    drop_in.source()?;
+    drop_in.redis()?;
+    drop_in.rename(&RENAMED);
+    for (variable, flag) in SWITCHES {
+        drop_in.set(flag, switch(variable)?);
+    }
+    if switch("LIMIT_RESPONSE_HEADERS_ENABLED")? {
+        let name = |part: &str| {
+            or(
+                &format!("LIMIT_{}_HEADER", part.to_uppercase()),
+                &format!("RateLimit-{part}"),
+            )
+        };
+        drop_in.set("envoy_headers", "plain");
+        drop_in.set(
+            "plain_headers",
+            ["Limit", "Remaining", "Reset"].map(name).join(","),
+        );
+    }
+    let level = or("LOG_LEVEL", "warn").to_lowercase();
+    drop_in.set(
+        "log_level",
+        match level.as_str() {
+            "warning" => "warn",
+            "fatal" | "panic" => "error",
+            "trace" | "debug" | "info" | "warn" | "error" => &level,
+            _ => bail!("LOG_LEVEL must be debug, info, warn or error"),
+        },
+    );
+    Ok(drop_in)
+}
+
+impl DropIn {
+    fn set(&mut self, flag: &'static str, value: impl ToString) {
+        self.defaults.push((flag, value.to_string()));
+    }
+
+    fn rename(&mut self, pairs: &[(&str, &'static str)]) {
+        let given = pairs
+            .iter()
+            .filter_map(|(variable, flag)| Some((*flag, text(variable)?)));
+        self.defaults.extend(given);
+    }
+
+    fn ports(&mut self) -> Result<()> {
+        let listen = |host, port, default| {
+            let number = or(port, default).parse();
+            let number = number.with_context(|| format!("{port} must be a port number"))?;
+            anyhow::Ok(address(&or(host, ""), number))
+        };
+        self.set("http_addr", listen("HOST", "PORT", "8080")?);
+        self.set("admin_addr", listen("DEBUG_HOST", "DEBUG_PORT", "6070")?);
+        self.set(
+            "grpc_addr",
+            match text("GRPC_UDS") {
+                Some(path) => format!("unix:{path}"),
+                None => listen("GRPC_HOST", "GRPC_PORT", "8081")?,
+            },
+        );
+
+        let prometheus = or("PROMETHEUS_ADDR", ":9090");
+        let prometheus = prometheus
+            .rsplit_once(':')
+            .and_then(|(host, port)| Some(address(host, port.parse().ok()?)));
+        let prometheus = prometheus.context("PROMETHEUS_ADDR must be HOST:PORT or :PORT")?;
+        self.set(
+            "metrics_addr",
+            if switch("USE_PROMETHEUS")? {
+                &prometheus
+            } else {
+                "off"
+            },
+        );
+        self.metrics_path = text("PROMETHEUS_PATH");
+
+        if switch("GRPC_SERVER_USE_TLS")? {
+            let [cert, key] = ["GRPC_SERVER_TLS_CERT", "GRPC_SERVER_TLS_KEY"];
+            ensure!(
+                both_or_neither(cert, key)?,
+                "GRPC_SERVER_USE_TLS needs {cert} and {key}"
+            );
+            let (ca, name) = ("GRPC_CLIENT_TLS_CACERT", "GRPC_CLIENT_TLS_SAN");
+            ensure!(
+                text(name).is_none() || text(ca).is_some(),
+                "{name} needs {ca}"
+            );
+            self.rename(&[
+                (cert, "tls_cert"),
+                (key, "tls_key"),
+                (ca, "tls_client_ca"),
+                (name, "tls_client_name"),
+            ]);
+        }
+        Ok(())
+    }
+
+    fn source(&mut self) -> Result<()> {
+        match or("CONFIG_TYPE", "FILE").as_str() {
+            "FILE" => {
+                let below = [
+                    or("RUNTIME_SUBDIRECTORY", ""),
+                    or("RUNTIME_APPDIRECTORY", "config"),
+                ];
+                let mut folder = PathBuf::from(or("RUNTIME_ROOT", "/srv/runtime_data/current"));
+                folder.extend(below.iter().map(|part| part.trim_start_matches('/')));
+                self.set("files", folder.display());
+                Ok(())
+            }
+            "GRPC_XDS_SOTW" => self.xds(),
+            _ => bail!("CONFIG_TYPE must be FILE or GRPC_XDS_SOTW"),
+        }
+    }
+
+    fn xds(&mut self) -> Result<()> {
+        let tls = switch("CONFIG_GRPC_XDS_SERVER_USE_TLS")?;
+        let server = or("CONFIG_GRPC_XDS_SERVER_URL", "localhost:18000");
+        let (scheme, server) = (
+            if tls { "https" } else { "http" },
+            server.trim_start_matches("dns:///"),
+        );
+        self.set("xds_server", format!("{scheme}://{server}"));
+        self.rename(&[
+            ("CONFIG_GRPC_XDS_NODE_ID", "xds_node_id"),
+            ("CONFIG_GRPC_XDS_CLIENT_ADDITIONAL_HEADERS", "xds_headers"),
+        ]);
+        let metadata = or("CONFIG_GRPC_XDS_NODE_METADATA", "");
+        let pairs: Vec<_> = metadata
+            .split(',')
+            .filter(|pair| pair.contains('='))
+            .collect();
+        if !pairs.is_empty() {
+            self.set("xds_node_metadata", pairs.join(","));
+        }
+        if tls {
+            let [cert, key] = [
+                "CONFIG_GRPC_XDS_CLIENT_TLS_CERT",
+                "CONFIG_GRPC_XDS_CLIENT_TLS_KEY",
+            ];
+            both_or_neither(cert, key)?;
+            self.rename(&[
+                (cert, "xds_tls_cert"),
+                (key, "xds_tls_key"),
+                ("CONFIG_GRPC_XDS_SERVER_TLS_CACERT", "xds_tls_ca"),
+                ("CONFIG_GRPC_XDS_SERVER_TLS_SAN", "xds_tls_name"),
+            ]);
+        }
+        Ok(())
+    }
+
+    fn redis(&mut self) -> Result<()> {
+        let tls = switch("REDIS_TLS")?;
+        ensure!(
+            tls || !(switch("REDIS_PERSECOND")? && switch("REDIS_PERSECOND_TLS")?),
+            "REDIS_PERSECOND_TLS needs REDIS_TLS: all buckets are in the Redis of REDIS_URL"
+        );
+        let (user, password) = login("REDIS_AUTH");
+        self.set("redis_url", redis_url(tls, user.as_deref())?);
+        self.defaults
+            .extend(password.map(|password| ("redis_password", password)));
+        if tls {
+            let [cert, key] = ["REDIS_TLS_CLIENT_CERT", "REDIS_TLS_CLIENT_KEY"];
+            both_or_neither(cert, key)?;
+            self.rename(&[
+                (cert, "redis_tls_cert"),
+                (key, "redis_tls_key"),
+                ("REDIS_TLS_CACERT", "redis_tls_ca"),
+            ]);
+        }
+        self.set("redis_prefix", or("CACHE_KEY_PREFIX", "") + "rg:");
+        // Waiting as long as the caller does, and then failing, leaves it to `failure_mode_deny`.
+        self.set("redis_timeout", or("REDIS_TIMEOUT", "10s"));
+        self.set("on_redis_failure", "error");
+        Ok(())
+    }
+}
+
+fn redis_url(tls: bool, user: Option<&str>) -> Result<String> {
+    let servers = or("REDIS_URL", "/var/run/nutcracker/ratelimit.sock");
+    let scheme = if tls { "rediss" } else { "redis" };
+    let user_at = user
+        .map(|user| format!("{}@", encoded(user)))
+        .unwrap_or_default();
+    Ok(match or("REDIS_TYPE", "single").to_lowercase().as_str() {
+        "cluster" => format!("{scheme}+cluster://{user_at}{servers}"),
+        "sentinel" => {
+            let (master, sentinels) = servers
+                .split_once(',')
+                .context("for Sentinel, REDIS_URL must be MASTER,HOST:PORT,..")?;
+            let (user, password) = login("REDIS_SENTINEL_AUTH");
+            let options = [("sentinel_username", user), ("sentinel_password", password)];
+            let options = options
+                .iter()
+                .filter_map(|(name, value)| Some(format!("{name}={}", encoded(value.as_ref()?))));
+            let options = options.collect::<Vec<_>>().join("&");
+            format!("{scheme}+sentinel://{user_at}{sentinels}/{master}?{options}")
+        }
+        "single" => match (
+            or("REDIS_SOCKET_TYPE", "unix").as_str(),
+            servers.split_once("://"),
+        ) {
+            (_, Some(("redis", rest))) => format!("{scheme}://{rest}"),
+            (_, Some(_)) => servers,
+            ("tcp" | "tcp4" | "tcp6", None) => format!("{scheme}://{user_at}{servers}"),
+            ("unix", None) if servers.starts_with('/') && !tls => {
+                let user = user.map(|user| format!("?user={}", encoded(user)));
+                format!("unix://{servers}{}", user.unwrap_or_default())
+            }
+            _ => bail!(
+                "set REDIS_SOCKET_TYPE=tcp for HOST:PORT and for TLS; `unix` takes an absolute path"
+            ),
+        },
+        _ => bail!("REDIS_TYPE must be single, sentinel or cluster"),
+    })
+}
+
+/// `PASSWORD` or `USER:PASSWORD`.
+fn login(variable: &str) -> (Option<String>, Option<String>) {
+    let login = text(variable);
+    match login.as_ref().and_then(|login| login.split_once(':')) {
+        Some((user, password)) => (Some(user.into()), Some(password.into())),
+        None => (None, login),
+    }
+}
+
+fn encoded(text: &str) -> String {
+    let encoded: String = url::form_urlencoded::byte_serialize(text.as_bytes()).collect();
+    encoded.replace('+', "%20")
+}
+
+fn traces() -> Result<TraceSettings> {
+    let resource = [
+        (
+            "service.name",
+            Some(or("TRACING_SERVICE_NAME", "RateLimit")),
+        ),
+        ("service.namespace", text("TRACING_SERVICE_NAMESPACE")),
+        ("service.instance.id", text("TRACING_SERVICE_INSTANCE_ID")),
+    ];
+    let resource = resource
+        .into_iter()
+        .filter_map(|(key, value)| Some(KeyValue::new(key, value?)));
+    let sampling = or("TRACING_SAMPLING_RATE", "1").parse();
+    Ok(TraceSettings {
+        over_grpc: or("TRACING_EXPORTER_PROTOCOL", "http") == "grpc",
+        resource: resource.collect(),
+        sampling: Some(sampling.context("TRACING_SAMPLING_RATE must be a number")?),
+    })
+}
+
+/// Names only: some of the values are passwords.
+fn notices() -> Vec<String> {
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let in_use = names.filter(|name| switch(name).unwrap_or(true));
+    let notice = |name: String| {
+        let covers =
+            |(starts, _): &&(&[&str], _)| starts.iter().any(|start| name.starts_with(start));
+        IGNORED
+            .iter()
+            .find(covers)
+            .map(|(_, why)| format!("{name} is ignored: {why}"))
+    };
+    in_use.filter_map(notice).collect()
+}
+
+/// Like that service, which is written in Go, takes IPv6 too where the host is 0.0.0.0.
+fn address(host: &str, port: u16) -> String {
+    match host.trim_matches(['[', ']']) {
+        "" | "0.0.0.0" => format!("[::]:{port}"),
+        host if host.contains(':') => format!("[{host}]:{port}"),
+        host => format!("{host}:{port}"),
+    }
+}
+
+/// Says whether both are set.
+fn both_or_neither(first: &str, second: &str) -> Result<bool> {
+    let given = text(first).is_some();
+    ensure!(
+        given == text(second).is_some(),
+        "{first} and {second} go together"
+    );
+    Ok(given)
+}
+
+fn text(variable: &str) -> Option<String> {
+    std::env::var(variable)
+        .ok()
+        .filter(|value| !value.is_empty())
+}
+
+fn or(variable: &str, default: &str) -> String {
+    text(variable).unwrap_or_else(|| default.to_owned())
+}
+
+fn switch(variable: &str) -> Result<bool> {
+    match or(variable, "false").to_lowercase().as_str() {
+        "true" | "t" | "1" => Ok(true),
+        "false" | "f" | "0" => Ok(false),
+        _ => bail!("{variable} must be true or false"),
+    }
+}

@@ -1,0 +1,104 @@
+//! Reads the record that Postgres's triggers keep of every change.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use sqlx::types::Json;
+use sqlx::{query_as, query_scalar};
+
+use super::{DatabaseError, Editor, WORK_TIMEOUT, within};
+use crate::rules::{Change, RuleSpec};
+
+/// One transaction's changes.
+#[derive(Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Revision {
+    pub revision: i64,
+    #[schema(value_type = String, format = DateTime)]
+    pub at: Timestamp,
+    /// As the writer gave it, or else the role.
+    pub author: String,
+    /// The Postgres role that logged in.
+    pub role: String,
+    /// How many rules it changed. `changes` may list fewer.
+    pub count: u64,
+    pub changes: Vec<Change>,
+}
+
+#[derive(Default, Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct HistoryFilter {
+    /// Only changes to rules of this domain.
+    pub domain: Option<String>,
+    /// Only changes to rules of this name.
+    pub name: Option<String>,
+    /// Only revisions older than this one.
+    pub before: Option<i64>,
+    /// How many revisions: 20 by default, 200 at most.
+    pub limit: Option<u8>,
+}
+
+const MAX_LISTED_CHANGES: i64 = 50;
+
+const REVISIONS: &str = "SELECT jsonb_build_object('revision', revision, 'at', at, 'author', author, \
+        'role', role, 'changes', '[]'::jsonb, \
+        'count', (SELECT count(*) FROM rategate.changes c WHERE c.revision = r.revision)) \
+    FROM rategate.revisions r \
+    WHERE ($3::bigint IS NULL OR revision < $3) AND EXISTS (SELECT FROM rategate.changes c \
+        WHERE c.revision = r.revision AND ($1::text IS NULL OR domain = $1) AND ($2::text IS NULL OR name = $2)) \
+    ORDER BY revision DESC LIMIT $4";
+const CHANGES: &str = "SELECT before, after FROM rategate.changes \
+    WHERE revision = $3 AND ($1::text IS NULL OR domain = $1) AND ($2::text IS NULL OR name = $2) \
+    ORDER BY domain, name LIMIT $4";
+
+impl Editor {
+    /// The newest first.
+    pub async fn history(
+        &mut self,
+        filter: &HistoryFilter,
+    ) -> Result<Vec<Revision>, DatabaseError> {
+        let limit = i64::from(filter.limit.unwrap_or(20).min(200));
+        let query = query_scalar(REVISIONS)
+            .bind(&filter.domain)
+            .bind(&filter.name)
+            .bind(filter.before)
+            .bind(limit);
+        let found = within(WORK_TIMEOUT, query.persistent(false).fetch_all(&mut self.0)).await?;
+        let mut revisions = Vec::new();
+        for Json::<Revision>(revision) in found {
+            let changes = self
+                .changes(revision.revision, filter, Some(MAX_LISTED_CHANGES))
+                .await?;
+            revisions.push(Revision {
+                changes,
+                ..revision
+            });
+        }
+        Ok(revisions)
+    }
+
+    /// Empty if there is no such revision.
+    pub async fn all_changes(&mut self, revision: i64) -> Result<Vec<Change>, DatabaseError> {
+        self.changes(revision, &HistoryFilter::default(), None)
+            .await
+    }
+
+    async fn changes(
+        &mut self,
+        revision: i64,
+        filter: &HistoryFilter,
+        limit: Option<i64>,
+    ) -> Result<Vec<Change>, DatabaseError> {
+        type Side = Option<Json<RuleSpec>>;
+        let query = query_as(CHANGES)
+            .bind(&filter.domain)
+            .bind(&filter.name)
+            .bind(revision)
+            .bind(limit);
+        let rows: Vec<(Side, Side)> =
+            within(WORK_TIMEOUT, query.persistent(false).fetch_all(&mut self.0)).await?;
+        let change = |(before, after): (Side, Side)| {
+            Change::between(before.map(|j| j.0), after.map(|j| j.0))
+        };
+        Ok(rows.into_iter().filter_map(change).collect())
+    }
+}

@@ -1,0 +1,134 @@
+//! Limits over xDS, as Envoy Gateway sends them: one aggregated, state-of-the-world stream.
+
+mod resource;
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use futures_util::stream;
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+use tonic::metadata::MetadataMap;
+use tonic::transport::Endpoint;
+use tonic::{Code, Extensions, Request};
+
+use super::{Contribution, Feed};
+use crate::proto::xds::aggregated_discovery_service_client::AggregatedDiscoveryServiceClient;
+use crate::proto::xds::{DiscoveryRequest, DiscoveryResponse, Node, Status};
+use crate::rules::tree::build_all;
+
+const MAX_RESPONSE_BYTES: usize = 64 * 1024 * 1024;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// By TCP, because a Go server closes the connection of a client that pings often.
+const KEEPALIVE: Duration = Duration::from_secs(15);
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+pub struct Xds {
+    /// Called for each connection, so that renewed certificates are read.
+    pub endpoint: Box<dyn Fn() -> anyhow::Result<Endpoint> + Send + Sync>,
+    pub node: Node,
+    pub headers: MetadataMap,
+}
+
+/// Feeds the catalog for ever. While the server is away, the last good limits serve.
+pub async fn watch(xds: Xds, feed: Feed, interval: Duration) {
+    let mut client = Client {
+        xds,
+        feed,
+        interval,
+        pause: FIRST_PAUSE,
+        accepted: String::new(),
+        applied: None,
+    };
+    loop {
+        let Err(error) = client.follow().await;
+        client.feed.failed(&format_args!("{error:#}"));
+        // Spread out, so that replicas do not return all at once.
+        sleep(client.pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+        client.pause = LONGEST_PAUSE.min(client.pause * 2);
+    }
+}
+
+struct Client {
+    xds: Xds,
+    feed: Feed,
+    interval: Duration,
+    pause: Duration,
+    /// The version of the latest valid response on this stream.
+    accepted: String,
+    applied: Option<Vec<prost_types::Any>>,
+}
+
+impl Client {
+    async fn follow(&mut self) -> anyhow::Result<Infallible> {
+        // With no version, the server answers at once, which proves that it can be read again.
+        self.accepted.clear();
+        let (requests, mut outbox) = mpsc::channel(1);
+        requests.send(self.request(String::new(), None)).await?;
+        let outbox = stream::poll_fn(move |context| outbox.poll_recv(context));
+        let call = Request::from_parts(self.xds.headers.clone(), Extensions::new(), outbox);
+
+        let endpoint = (self.xds.endpoint)()?
+            .tcp_keepalive(Some(KEEPALIVE))
+            .tcp_keepalive_interval(Some(KEEPALIVE / 3))
+            .tcp_keepalive_retries(Some(3));
+        let channel = timeout(CONNECT_TIMEOUT, endpoint.connect()).await;
+        let channel = channel.context("no connection")?;
+        let channel = channel.map_err(|error| anyhow!("{}", anyhow!(error).root_cause()))?;
+        let mut responses = AggregatedDiscoveryServiceClient::new(channel)
+            .max_decoding_message_size(MAX_RESPONSE_BYTES)
+            .stream_aggregated_resources(call)
+            .await?
+            .into_inner();
+        loop {
+            let Ok(response) = timeout(self.interval, responses.message()).await else {
+                // The server would have said if anything had changed.
+                self.feed.unchanged();
+                continue;
+            };
+            let response = response?.context("the server ended the stream")?;
+            self.pause = FIRST_PAUSE;
+            let refusal = self.apply(&response).err();
+            if refusal.is_none() {
+                self.accepted = response.version_info;
+            } else {
+                // Some servers answer a refusal by sending the same again.
+                sleep(FIRST_PAUSE).await;
+            }
+            requests.send(self.request(response.nonce, refusal)).await?;
+        }
+    }
+
+    /// Valid domains apply even when others make this a refusal.
+    fn apply(&mut self, response: &DiscoveryResponse) -> Result<(), String> {
+        let trees = response.resources.iter().map(resource::read);
+        let trees: Vec<_> = trees
+            .collect::<Result<_, _>>()
+            .inspect_err(|error| self.feed.failed(error))?;
+        let (_, errors) = build_all(&trees, self.feed.tree_options(), None);
+        if self.applied.as_ref() != Some(&response.resources) {
+            self.applied = Some(response.resources.clone());
+            self.feed.loaded(Contribution {
+                trees,
+                ..Contribution::default()
+            });
+        }
+        self.feed.unchanged();
+        errors
+            .first()
+            .map_or(Ok(()), |error| Err(error.to_string()))
+    }
+
+    fn request(&self, response_nonce: String, refusal: Option<String>) -> DiscoveryRequest {
+        let code = Code::InvalidArgument.into();
+        DiscoveryRequest {
+            version_info: self.accepted.clone(),
+            node: Some(self.xds.node.clone()),
+            type_url: resource::TYPE_URL.to_owned(),
+            response_nonce,
+            error_detail: refusal.map(|message| Status { code, message }),
+        }
+    }
+}
