@@ -143,14 +143,17 @@ fn with_command(mut args: Vec<OsString>) -> Vec<OsString> {
 }
 
 fn parser(drop_in: Option<&DropIn>) -> clap::Command {
+    let with_default = |command: clap::Command, (flag, value): &(&str, String)| {
+        command.mut_arg(flag, |arg| {
+            let is_secret = arg.is_hide_env_values_set();
+            arg.default_value(value).hide_default_value(is_secret)
+        })
+    };
     let defaults = drop_in.iter().flat_map(|drop_in| &drop_in.defaults);
     Cli::command().mut_subcommand("ratelimit", |command| {
-        // Some of these defaults are passwords.
-        defaults.fold(command, |command, (flag, value)| {
-            command.mut_arg(flag, |arg| {
-                arg.default_value(value).hide_default_value(true)
-            })
-        })
+        // The image sets this variable, which must not displace that service's ports.
+        let command = command.mut_arg("listen_all", |arg| arg.env(None).hide(true));
+        defaults.fold(command, with_default)
     })
 }
 
@@ -168,4 +171,30 @@ fn typed_admin_flag(mut matches: &ArgMatches) -> bool {
             .any(|id| id.as_str().starts_with(start))
     };
     typed("admin_") && !typed("database_")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_is_well_formed() {
+        parser(None).debug_assert();
+    }
+
+    #[test]
+    fn listen_all_opens_every_default_address_but_the_admin_port() {
+        let args = [
+            "rategate",
+            "serve",
+            "--listen-all",
+            "--metrics-addr=127.0.0.1:1",
+        ];
+        let Command::Serve(settings) = Cli::parse_from(args).command else {
+            panic!()
+        };
+        assert_eq!(settings.ports.grpc_addr.to_string(), "[::]:8081");
+        assert!(format!("{:?}", settings.ports.metrics_addr).contains("127.0.0.1:1"));
+        assert_eq!(settings.admin.admin_addr.to_string(), "127.0.0.1:6070");
+    }
 }

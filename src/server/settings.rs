@@ -51,7 +51,10 @@ pub struct Settings {
 pub struct PortSettings {
     /// Both gRPC APIs, health and reflection; unix:PATH for a sidecar
     #[arg(long, env = "RATEGATE_GRPC_ADDR", value_name = "ADDR")]
-    #[arg(default_value = "127.0.0.1:8081")]
+    #[arg(
+        default_value = "127.0.0.1:8081",
+        default_value_if("listen_all", "true", "[::]:8081")
+    )]
     pub grpc_addr: Address,
 
     /// Decisions over HTTP: POST /v1/check and POST /json
@@ -61,8 +64,15 @@ pub struct PortSettings {
 
     /// /metrics, /healthz and /readyz
     #[arg(long, env = "RATEGATE_METRICS_ADDR", value_name = "ADDR")]
-    #[arg(default_value = "127.0.0.1:9464")]
+    #[arg(
+        default_value = "127.0.0.1:9464",
+        default_value_if("listen_all", "true", "[::]:9464")
+    )]
     pub metrics_addr: OptionalAddress,
+
+    /// Have the gRPC and metrics ports default to every address, as in a container
+    #[arg(long, env = "RATEGATE_LISTEN_ALL")]
+    listen_all: bool,
 }
 
 #[derive(Args, Clone, Debug)]

@@ -10,15 +10,15 @@ use crate::support::{
     Envoy, Postgres, Rategate, Redis, Signal, eventually, free_port, repo_path, start_app,
 };
 
-struct Edge {
-    port: u16,
+pub struct Edge {
+    pub port: u16,
     _envoy: Envoy,
 }
 
 impl Edge {
     /// The shipped configuration, on loopback. It is made to wait and to fail closed, so that a
     /// busy machine cannot let a request through.
-    async fn start(replicas: &[&Rategate], trusted_hops: u8) -> Self {
+    pub async fn start(replicas: &[&Rategate], trusted_hops: u8) -> Self {
         let (port, app) = (free_port(), start_app().await);
         let endpoint = |port: &str| {
             let address = format!("{{socket_address: {{address: 127.0.0.1, port_value: {port}}}}}");

@@ -1,15 +1,13 @@
 //! A real Envoy, and an application to put behind it.
 
 use std::fs;
-use std::process::Command;
 
 use axum::Router;
 use axum::http::Uri;
 use tempfile::NamedTempFile;
 use tokio::net::TcpListener;
 
-use super::process::on_path;
-use super::{Process, repo_path};
+use super::{Process, repo_path, tool};
 
 pub struct Envoy {
     pub process: Process,
@@ -21,8 +19,7 @@ impl Envoy {
     pub async fn start(bootstrap: &str) -> Self {
         let config = NamedTempFile::with_suffix(".yaml").unwrap();
         fs::write(&config, bootstrap).unwrap();
-        let program = on_path("envoy").unwrap_or_else(|| repo_path("target/tools/envoy"));
-        let mut command = Command::new(program);
+        let mut command = tool("envoy");
         command
             .args(["--disable-hot-restart", "--concurrency", "1", "-c"])
             .arg(config.path());

@@ -14,6 +14,8 @@
 #![allow(dead_code, unused_imports, reason = "no binary uses all of it")]
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod bootstrap;
+mod browser;
 mod envoy;
 mod grpc;
 mod metrics;
@@ -22,7 +24,9 @@ mod ports;
 mod postgres;
 mod process;
 mod redis;
+mod relay;
 mod server;
+mod xds;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -30,15 +34,19 @@ use std::time::{Duration, Instant};
 
 pub use nix::sys::signal::Signal;
 
+pub use self::bootstrap::Bootstrap;
+pub use self::browser::Browser;
 pub use self::envoy::{Envoy, start_app};
 pub use self::grpc::{Grpc, call, descriptor, request};
 pub use self::metrics::Metrics;
 pub use self::pki::{Identity, Pki};
 pub use self::ports::free_port;
 pub use self::postgres::Postgres;
-pub use self::process::Process;
+pub use self::process::{Process, must_succeed, tool};
 pub use self::redis::Redis;
-pub use self::server::{Builder, Output, Rategate, rategate, run};
+pub use self::relay::Relay;
+pub use self::server::{Builder, Output, PROGRAM, Rategate, rategate, run, without_settings};
+pub use self::xds::XdsServer;
 
 /// Long enough for a busy machine. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);

@@ -1,7 +1,7 @@
 //! A real Postgres. Its superuser `postgres` needs no password.
 
 use std::fs::{self, File};
-use std::os::unix::fs::chown;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -63,6 +63,49 @@ impl Postgres {
         let statements = sqlx::raw_sql(AssertSqlSafe(sql));
         statements.execute(&mut self.connect().await).await?;
         Ok(())
+    }
+
+    /// A PgBouncer in transaction mode, with two connections to Postgres, and its URL.
+    pub async fn behind_pgbouncer(&self) -> (Process, String) {
+        let (port, config) = (free_port(), self.dir.path().join("pgbouncer.ini"));
+        let settings = format!(
+            "[databases]\npostgres = host=127.0.0.1 port={} user=postgres\n[pgbouncer]\n\
+             listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n\
+             pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n",
+            self.port
+        );
+        fs::write(&config, settings).unwrap();
+        let mut command = unprivileged(super::tool("pgbouncer"), self.dir.path());
+        command.arg(config);
+        let mut process = Process::spawn(command);
+        let listens = async |bouncer: &Process| bouncer.log().contains("process up");
+        process.wait_until("PgBouncer listens", listens).await;
+        (
+            process,
+            format!("postgres://postgres@127.0.0.1:{port}/postgres"),
+        )
+    }
+
+    /// Has new connections use TLS. The files must belong to Postgres's user.
+    pub async fn require_tls(&self, identity: &super::Identity) {
+        let owner = self.dir.path().metadata().unwrap();
+        for (from, to) in [
+            (&identity.cert, "server.crt"),
+            (&identity.key, "server.key"),
+        ] {
+            let to = self.dir.path().join(to);
+            fs::copy(from, &to).unwrap();
+            fs::set_permissions(&to, fs::Permissions::from_mode(0o600)).unwrap();
+            chown(&to, Some(owner.uid()), None).unwrap();
+        }
+        fs::write(
+            self.dir.path().join("pg_hba.conf"),
+            "hostssl all all all trust\n",
+        )
+        .unwrap();
+        self.execute("ALTER SYSTEM SET ssl = on").await;
+        self.process.signal(Signal::SIGHUP);
+        self.process.wait_for_log("\"ssl\" changed").await;
     }
 
     /// Stops it as a crash would. SIGKILL would leave its shared memory behind.
@@ -138,9 +181,13 @@ fn copy_folder(from: &Path, to: &Path) {
     must_succeed(Command::new("cp").arg("-a").arg(from.join(".")).arg(to));
 }
 
-/// One of Postgres's programs, to be run in `dir`. They refuse to run as root.
+/// One of Postgres's programs, to be run in `dir`.
 fn tool(name: &str, dir: &Path) -> Command {
-    let mut command = Command::new(programs().join(name));
+    unprivileged(Command::new(programs().join(name)), dir)
+}
+
+/// Postgres and PgBouncer refuse to run as root.
+fn unprivileged(mut command: Command, dir: &Path) -> Command {
     command.current_dir(dir);
     if geteuid().is_root() {
         let user = User::from_name("nobody").unwrap().unwrap();

@@ -52,6 +52,11 @@ impl Process {
         .await;
     }
 
+    pub fn resident_megabytes(&self) -> f64 {
+        let pages = fs::read_to_string(format!("/proc/{}/statm", self.pid())).unwrap();
+        pages.split(' ').nth(1).unwrap().parse::<f64>().unwrap() * 4096.0 / 1e6
+    }
+
     pub fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }
@@ -120,11 +125,27 @@ pub fn on_path(program: &str) -> Option<PathBuf> {
         .find(|path| path.is_file())
 }
 
+/// A program from the PATH, or else from where `tests/run` puts those that Debian lacks.
+pub fn tool(program: &str) -> Command {
+    let folders = ["target/tools", "target/tools/conda/bin", "/usr/sbin"];
+    let mut fallbacks = folders
+        .into_iter()
+        .map(|folder| super::repo_path(folder).join(program));
+    let path = on_path(program).or_else(|| fallbacks.find(|path| path.exists()));
+    Command::new(
+        path.unwrap_or_else(|| panic!("{program} is not installed; tests/run installs it")),
+    )
+}
+
 /// Runs a set-up command to its end.
 pub fn must_succeed(command: &mut Command) -> String {
     let output = command.output();
     let output = output.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
     let errors = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{command:?} failed: {errors}");
-    String::from_utf8_lossy(&output.stdout).into_owned()
+    let said = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success(),
+        "{command:?} failed: {said}{errors}"
+    );
+    said.into_owned()
 }

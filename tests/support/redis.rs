@@ -68,6 +68,31 @@ impl Redis {
         nodes
     }
 
+    /// A replica of this one, once it has caught up.
+    pub async fn start_replica(&self) -> Self {
+        self.query::<()>(&["CONFIG", "SET", "repl-diskless-sync-delay", "0"]);
+        let replica = Self::start_with(&["--replicaof", "127.0.0.1", &self.port.to_string()]).await;
+        let synced = async || {
+            replica
+                .query::<String>(&["INFO", "replication"])
+                .contains("master_link_status:up")
+        };
+        eventually("the replica has caught up", synced).await;
+        replica
+    }
+
+    /// A lone Sentinel that knows this one as `main`, and is quick to give it up.
+    pub async fn start_sentinel(&self) -> Self {
+        let config = self.dir.path().join("sentinel.conf");
+        let settings = format!(
+            "sentinel monitor main 127.0.0.1 {} 1\nsentinel down-after-milliseconds main 1000\n\
+             sentinel failover-timeout main 3000\n",
+            self.port
+        );
+        std::fs::write(&config, settings).unwrap();
+        Self::start_with(&[config.to_str().unwrap(), "--sentinel"]).await
+    }
+
     pub fn cluster_url(nodes: &[Self]) -> String {
         let addrs: Vec<_> = nodes.iter().map(Self::addr).collect();
         format!("redis+cluster://{}", addrs.join(","))

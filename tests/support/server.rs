@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::{Grpc, Metrics, Postgres, Process, Redis, eventually, free_port, get, replace_file};
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_rategate");
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_rategate");
 const RULES_FILE: &str = "rules.yaml";
 
 /// A server's settings. Each `start` is another replica, with ports of its own.
@@ -170,7 +170,7 @@ pub fn rategate(args: &[&str]) -> Command {
 }
 
 /// Keeps the developer's own settings away from the tests.
-fn without_settings(program: &Path) -> Command {
+pub fn without_settings(program: &Path) -> Command {
     let mut command = Command::new(program);
     command.env_clear();
     command.envs(env::var_os("PATH").map(|path| ("PATH", path)));

@@ -1,6 +1,9 @@
 //! Who gets in at the admin port.
 
-use super::{TOKEN, with_admin};
+use reqwest::Method;
+use serde_json::Value;
+
+use super::{Site, TOKEN, cli};
 use crate::support::{Pki, Rategate, get, http};
 
 #[tokio::test]
@@ -27,26 +30,49 @@ async fn the_token_can_come_from_a_file_and_travel_over_tls() {
         .args(["--admin-tls-key", &identity.key]);
     let server = server.start().await;
 
-    let ca = reqwest::Certificate::from_pem(&std::fs::read(&pki.ca).unwrap()).unwrap();
-    let client = http().tls_certs_only([ca]).build().unwrap();
-    let request = client.get(format!("https://{}/api/v1/status", server.admin_addr));
-    let response = request.bearer_auth(TOKEN).send().await.unwrap();
-    assert_eq!(response.status(), 200);
+    assert_eq!(
+        cli(&server, &["status", "--admin-tls-ca", &pki.ca])
+            .await
+            .code,
+        0
+    );
+    assert_eq!(cli(&server, &["status"]).await.code, 2);
     assert!(!server.process.log().contains(TOKEN));
 }
 
 #[tokio::test]
-async fn a_wrong_token_or_another_site_is_refused() {
-    let server = with_admin().start().await;
+async fn no_token_a_wrong_one_or_another_site_reads_and_changes_nothing() {
+    let site = Site::shop().await;
+    let (_, description) = site.api(Method::GET, "openapi.json", Value::Null).await;
     let client = http().build().unwrap();
-    let request = || client.get(format!("http://{}/api/v1/status", server.admin_addr));
-    let from = |site| request().bearer_auth(TOKEN).header("sec-fetch-site", site);
-    for (request, status) in [
-        (request(), 401),
-        (request().bearer_auth(&TOKEN[1..]), 401),
-        (from("cross-site"), 403),
-        (from("same-origin"), 200),
-    ] {
-        assert_eq!(request.send().await.unwrap().status(), status);
+    for (path, methods) in description["paths"].as_object().unwrap() {
+        for method in methods.as_object().unwrap().keys() {
+            let url = format!("http://{}{path}?name=orders", site.server.admin_addr);
+            let request = || client.request(method.to_uppercase().parse().unwrap(), &url);
+            let from = |site| request().bearer_auth(TOKEN).header("sec-fetch-site", site);
+            for (request, status) in [
+                (request(), 401),
+                (request().bearer_auth(&TOKEN[1..]), 401),
+                (request().header("cookie", format!("token={TOKEN}")), 401),
+                (from("cross-site"), 403),
+                (from("same-site"), 403),
+            ] {
+                let response = request.send().await.unwrap();
+                assert_eq!(response.status(), status, "{method} {path}");
+                assert!(
+                    !response
+                        .headers()
+                        .contains_key("access-control-allow-origin")
+                );
+                assert!(!response.text().await.unwrap().contains("orders"));
+            }
+        }
     }
+    assert_eq!(
+        site.json("rules history").await["revisions"]
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
 }

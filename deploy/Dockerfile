@@ -1,0 +1,19 @@
+# From the top of the repository: docker build -f deploy/Dockerfile -t rategate:0.1.0 .
+FROM rust:1.95-bookworm AS build
+WORKDIR /src
+COPY . .
+RUN --mount=type=cache,target=/usr/local/cargo/registry \
+    --mount=type=cache,target=/src/target \
+    cargo build --release --locked \
+    && install -D --strip target/release/rategate /out/rategate \
+    && ln -s rategate /out/ratelimit
+
+# Only a C library and CA certificates. The service writes to no file.
+FROM gcr.io/distroless/cc-debian12:nonroot
+# Under the name /bin/ratelimit it stands in for envoyproxy/ratelimit.
+COPY --from=build /out/ /bin/
+USER 65532:65532
+# The admin port stays on loopback.
+ENV RATEGATE_LISTEN_ALL=true
+EXPOSE 8081 9464
+ENTRYPOINT ["/bin/rategate"]

@@ -1,0 +1,272 @@
+//! `top`, `explain`, `reset` and `unmatched`.
+
+use reqwest::Method;
+use serde_json::json;
+
+use super::{NASTY, Site, assert_has, cli, unaligned, with_admin};
+use crate::support::request;
+
+#[tokio::test]
+async fn on_call_finds_who_is_limited_and_why_raises_the_limit_and_undoes_that() {
+    let site = Site::shop().await;
+    let grpc = &site.server.grpc;
+    assert_eq!(
+        (
+            grpc.admitted("orders", "acme", 12).await,
+            grpc.admitted("orders", "bob", 2).await
+        ),
+        (5, 2)
+    );
+
+    let top = site.cli("top").await;
+    assert_has(
+        &top,
+        &[
+            &site.server.grpc_addr,
+            "CALLER\ndefault orders 12 7 route=orders key=acme\ndefault orders 2 0 route=orders key=bob\n",
+        ],
+    );
+    let why = site.try_cli("explain orders acme").await;
+    assert_eq!(why.code, 1);
+    assert_has(
+        &unaligned(&why.stdout),
+        &[
+            "orders denies 0 of 5 4h4",
+            "5 calls a day for each key",
+            "orders-all allows 993 of 1000 -",
+        ],
+    );
+
+    let raised = site
+        .cli("rules set acme --overrides orders --match key=acme --rate 8 --expires-in 2h")
+        .await;
+    assert_has(
+        &raised,
+        &[
+            "+ default acme overrides: orders",
+            "rategate rules rollback 2",
+        ],
+    );
+    assert_has(
+        &site.cli("explain orders acme").await,
+        &[
+            "acme allows 3 of 8",
+            "orders the override acme takes its place",
+        ],
+    );
+    assert_eq!(grpc.admitted("orders", "acme", 2).await, 2);
+
+    assert_has(
+        &site.cli("rules history").await,
+        &["Revision 2", "by on-call"],
+    );
+    assert_has(&site.cli("rules rollback 2").await, &["- default acme"]);
+    assert_eq!(grpc.admitted("orders", "acme", 1).await, 0);
+}
+
+#[tokio::test]
+async fn reset_refills_the_callers_buckets_on_every_replica_and_no_shared_one() {
+    let site = Site::shop().await;
+    let other = site.settings.start().await;
+    for key in ["ann", "bob"] {
+        assert_eq!(other.grpc.admitted("orders", key, 6).await, 5);
+    }
+    for call in ["orders ann", "route=orders key=ann"] {
+        assert_has(
+            &site.cli(&format!("reset {call}")).await,
+            &["refilled: orders\n", "left alone: orders-all"],
+        );
+        assert_eq!(other.grpc.admitted("orders", "ann", 6).await, 5);
+    }
+    assert!(!other.grpc.check("orders", "bob").await.allowed);
+    assert_has(&site.cli("explain orders new").await, &["980 of 1000"]);
+    site.cli("reset orders ann --rule orders-all").await;
+    assert_has(&site.cli("explain orders new").await, &["1000 of 1000"]);
+    assert_has(
+        &site.try_cli("reset user=ann").await.stderr,
+        &["no limit applies"],
+    );
+}
+
+#[tokio::test]
+async fn explain_says_why_the_nearest_rules_do_not_apply() {
+    let rules = "
+rules:
+  - {name: by-plan, match: [user, plan], rate: 1}
+  - {name: only-bob, match: [user=bob], rate: 1}
+  - {name: cased, match: [User], rate: 1}
+  - {name: retired, match: [user], rate: 1, mode: off}
+  - {name: away, domain: other, match: [user], rate: 1}
+  - {name: by-ip, match: [ip], rate: 1}
+  - {name: office, match: [ip in 10.0.0.0/8], unlimited: true}
+---
+domain: tree
+descriptors: [{key: shop, descriptors: [{key: page, rate_limit: {unit: day, requests_per_unit: 3}}]}]";
+    let server = with_admin().rules(rules).start().await;
+    for (call, said) in [
+        (
+            "user=ann",
+            &[
+                "no rule applies",
+                "by-plan it needs plan, and there is no entry plan",
+                "only-bob it needs user=bob, and user is ann",
+                "cased it needs the entry User, not user: case matters",
+                "retired it is switched off",
+                "away it is in the domain other",
+            ][..],
+        ),
+        (
+            "ip=10.1.1.1",
+            &["office exempts", "by-ip the call is exempt under office"],
+        ),
+        (
+            "orders ann",
+            &[
+                "(default) allows 1000 of 1000",
+                "100 calls a second, in bursts of up to 1,000, for each route and key",
+            ],
+        ),
+        ("--domain tree shop=a page=1", &["shop.page allows 3 of 3"]),
+        (
+            "--domain tree shop=a",
+            &["a further entry is needed, one of: page"],
+        ),
+        (
+            "--domain tree page=1 shop=a",
+            &["entry 1, page=1, is none of: shop"],
+        ),
+        ("shop=a page=1", &["shop.page it is in the domain tree"]),
+    ] {
+        let args: Vec<_> = ["explain"].into_iter().chain(call.split(' ')).collect();
+        assert_has(&unaligned(&cli(&server, &args).await.stdout), said);
+    }
+    assert_eq!(server.metrics().await.value("rategate_local_buckets"), 0.0);
+    assert_eq!(server.metrics().await.value("rategate_calls_total"), 0.0);
+}
+
+#[tokio::test]
+async fn top_counts_shadow_denials_and_estimates_a_busy_rule() {
+    let rules = "rules: [{name: trial, match: [user], rate: 2, period: 1d, mode: shadow}, {name: busy, match: [item], rate: 1000000}]";
+    let site = Site::start(with_admin().rules(rules)).await;
+    for wave in 0..20 {
+        let mut items: Vec<_> = (0..500).map(|n| format!("item={wave}-{n}")).collect();
+        items.push("user=ann".into());
+        site.server
+            .grpc
+            .allows(
+                "default",
+                &items.iter().map(String::as_str).collect::<Vec<_>>(),
+            )
+            .await;
+        futures_util::future::join_all(
+            (0..50).map(|_| site.server.grpc.allows("default", &["item=heavy"])),
+        )
+        .await;
+    }
+    let top = site.json("top").await;
+    let (trial, busy) = (
+        &top["rules"][0]["most_denied"][0],
+        &top["rules"][1]["busiest"][0],
+    );
+    assert_eq!(
+        json!([trial["caller"], busy["caller"]]),
+        json!(["user=ann", "item=heavy"])
+    );
+    assert!(
+        (6..=40).contains(&trial["denied"].as_u64().unwrap()),
+        "{trial}"
+    );
+    assert!(
+        (500..=2000).contains(&busy["calls"].as_u64().unwrap()),
+        "{busy}"
+    );
+}
+
+#[tokio::test]
+async fn unmatched_shapes_are_listed_and_bounded() {
+    let site = Site::shop().await;
+    for user in ["ann", "bob", "eve"] {
+        site.server
+            .grpc
+            .allows("defualt", &[&format!("route=orders,user={user}")])
+            .await;
+    }
+    site.server.grpc.check("order", "ann").await;
+    assert_has(
+        &site.cli("unmatched").await,
+        &[
+            "defualt 3 ",
+            "route=orders user=eve\n",
+            "route=order key=ann\n",
+        ],
+    );
+    for wave in 0..10 {
+        let keys: Vec<_> = (0..200).map(|n| format!("key-{wave}-{n}=x")).collect();
+        site.server
+            .grpc
+            .allows(
+                "default",
+                &keys.iter().map(String::as_str).collect::<Vec<_>>(),
+            )
+            .await;
+    }
+    assert!(
+        (128..=256).contains(
+            &site.json("unmatched").await["shapes"]
+                .as_array()
+                .unwrap()
+                .len()
+        )
+    );
+}
+
+#[tokio::test]
+async fn markup_sql_control_characters_and_invalid_utf8_stay_text() {
+    let site = Site::shop().await;
+    let mut call = request("default", &["route=orders,key="]);
+    call.descriptors[0].entries[1].value = [NASTY.as_bytes(), b"\xff"].concat();
+    for _ in 0..6 {
+        site.server.grpc.envoy(call.clone()).await.unwrap();
+    }
+    let term = format!("key={NASTY}");
+    let domain = NASTY.replace('\u{1b}', "");
+    let set = [
+        "rules", "set", "odd", "--match", &term, "--rate", "1", "--domain", &domain, "--author",
+        NASTY,
+    ];
+    for args in [
+        &set[..],
+        &["top"],
+        &["rules", "list", NASTY],
+        &["rules", "history"],
+        &["rules", "export"],
+        &["explain", "--domain", &domain, &term],
+    ] {
+        let output = cli(&site.server, args).await;
+        assert_eq!(output.code, 0, "{output:?}");
+        assert!(
+            output.stdout.contains("DROP TABLE") && !output.stdout.contains('\u{1b}'),
+            "{output:?}"
+        );
+    }
+
+    let top = site.json("top --rule orders").await;
+    let caller = &top["rules"][0]["most_denied"][0];
+    assert!(
+        caller["caller"]
+            .as_str()
+            .unwrap()
+            .ends_with(r"\u{1b}[2J\xff"),
+        "{caller}"
+    );
+    assert_eq!(
+        site.api(Method::POST, "reset", json!({"bucket": caller["bucket"]}))
+            .await
+            .0,
+        200
+    );
+    assert_eq!(
+        site.server.grpc.envoy(call).await.unwrap().statuses[0].limit_remaining,
+        4
+    );
+}

@@ -1,0 +1,156 @@
+//! The commands that need no server.
+
+use tempfile::TempDir;
+
+use super::assert_has;
+use crate::support::{Output, Rategate, rategate, request, run};
+
+async fn on_file(yaml: &str, args: &[&str]) -> Output {
+    let dir = TempDir::new().unwrap();
+    std::fs::write(dir.path().join("r.yaml"), yaml).unwrap();
+    let mut command = rategate(&[&["rules"], args, &["r.yaml"]].concat());
+    command.current_dir(&dir);
+    run(command).await
+}
+
+#[tokio::test]
+async fn validate_exits_1_with_the_file_and_line_of_each_error() {
+    for (yaml, said) in [
+        (
+            "rules:\n- {name: a, match: [k], rte: 1}",
+            &["r.yaml:2: ", "`rate`"][..],
+        ),
+        (
+            "rules:\n- {name: a, match: ['k~('], rate: 1}\n- {name: b, match: [k]}",
+            &["r.yaml:2: ", "r.yaml:3: "],
+        ),
+        (
+            "domain: d\ndescriptors:\n- key: k\n  rate_limit: {unit: eon}",
+            &["r.yaml:3: ", "eon"],
+        ),
+    ] {
+        let output = on_file(yaml, &["validate"]).await;
+        assert_eq!(output.code, 1);
+        assert_has(&output.stderr, said);
+    }
+}
+
+#[tokio::test]
+async fn validate_warns_of_rules_that_can_never_match_or_never_bind() {
+    let base = "rules:\n- {name: base, match: [route=orders, key], rate: 100}\n- {name: odd, ";
+    for (fields, warning) in [
+        (
+            "match: [route=orders, key=acme], rate: 500",
+            Some("add `overrides: base`"),
+        ),
+        (
+            "match: [route=orders, key, plan=pro], rate: 9000, period: 1m, algorithm: fixed_window",
+            Some("never binds"),
+        ),
+        ("match: [k=a, k=b], rate: 1", Some("never matches")),
+        (
+            "match: [route=search], overrides: base, rate: 1",
+            Some("never matches"),
+        ),
+        (
+            "match: [ip in 10.0.0.0/8, ip in 11.0.0.0/8], rate: 1",
+            Some("never matches"),
+        ),
+        ("match: [k], rate: 1, cost: 2", Some("never passes")),
+        (
+            "match: [k], rate: 1, expires_at: 2001-01-01T00:00:00Z",
+            Some("has expired"),
+        ),
+        ("match: [key=acme], overrides: base, rate: 500", None),
+        ("match: [route=orders], rate: 500", None),
+        ("match: [key], rate: 500", None),
+        ("match: [route=orders, key], rate: 5000, period: 1d", None),
+    ] {
+        let yaml = format!("{base}{fields}}}");
+        let (output, strict) = (
+            on_file(&yaml, &["validate"]).await,
+            on_file(&yaml, &["validate", "--strict"]).await,
+        );
+        assert_eq!(
+            (output.code, strict.code),
+            (0, warning.is_some().into()),
+            "{fields}: {output:?}"
+        );
+        warning.inspect(|warning| assert_has(&output.stderr, &["r.yaml:3: rule \"odd\"", warning]));
+    }
+}
+
+#[tokio::test]
+async fn converted_rules_give_the_same_limits_and_name_what_differs() {
+    let limit = |count| format!("rate_limit: {{unit: year, requests_per_unit: {count}}}");
+    let tree = format!(
+        "domain: d\ndescriptors:
+- {{key: user, {}}}
+- {{key: user, value: 'bot *', share_threshold: true, {}}}
+- {{key: user, value: bot good, {}}}
+- {{key: user, value: staff}}
+- {{key: user, value: eve, {}}}
+- {{key: shop, value: a, descriptors: [{{key: page, quota_mode: true, {}}}]}}",
+        limit(1),
+        limit(2),
+        limit(3),
+        limit(0),
+        limit(4)
+    );
+    let converted = on_file(&tree, &["convert"]).await.stdout;
+    assert_has(
+        &converted,
+        &[
+            "whatever the order",
+            "# r.yaml:4: Where wildcards overlap",
+            "# r.yaml:8: `quota_mode` is dropped",
+        ],
+    );
+    let (theirs, ours) = (
+        Rategate::builder().rules(&tree),
+        Rategate::builder().rules(&converted),
+    );
+    let (theirs, ours) = tokio::join!(theirs.start(), ours.start());
+    let descriptors = [
+        "user=ann",
+        "user=bot 1",
+        "user=bot 2",
+        "user=bot good",
+        "user=staff",
+        "user=eve",
+        "shop=a,page=1",
+        "shop=b,page=1",
+    ];
+    for descriptor in descriptors.repeat(5) {
+        let outline = async |server: &Rategate| {
+            let status = server
+                .grpc
+                .envoy(request("d", &[descriptor]))
+                .await
+                .unwrap()
+                .statuses
+                .remove(0);
+            (
+                status.code,
+                status
+                    .current_limit
+                    .map(|limit| (limit.requests_per_unit, status.limit_remaining)),
+            )
+        };
+        assert_eq!(
+            outline(&ours).await,
+            outline(&theirs).await,
+            "{descriptor}\n{converted}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn there_are_completions_for_each_shell() {
+    for shell in ["bash", "zsh", "fish"] {
+        assert_has(
+            &run(rategate(&["completions", shell])).await.stdout,
+            &["rollback", "expires-in"],
+        );
+    }
+}

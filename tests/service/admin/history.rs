@@ -1,0 +1,85 @@
+//! The record of changes, however they are made.
+
+use super::{Site, assert_has};
+
+async fn latest(site: &Site) -> String {
+    let history = site.cli("rules history --limit 1").await;
+    let (heading, changes) = history.split_once('\n').unwrap();
+    let (number, author) = (
+        heading.split(',').next().unwrap(),
+        heading.rsplit(", ").next().unwrap(),
+    );
+    format!("{number} {author}: {}", changes.trim().replace('\n', "; "))
+}
+
+#[tokio::test]
+async fn plain_sql_is_recorded_one_revision_to_a_transaction() {
+    let site = Site::shop().await;
+    let grants = "CREATE ROLE dba LOGIN; GRANT USAGE ON SCHEMA rategate TO dba; GRANT ALL ON rategate.rules TO dba";
+    site.postgres.execute(grants).await;
+    let rate = |rate| format!("UPDATE rategate.rules SET rate = {rate} WHERE name = 'orders';");
+    let second = "Revision 2 by postgres: ~ default orders rate: 5 → 7";
+    for (sql, recorded) in [
+        (rate(6) + &rate(7), second),
+        (rate(8) + &rate(7), second),
+        (format!("BEGIN; {} ROLLBACK", rate(9)), second),
+        ("DELETE FROM rategate.rules WHERE false; UPDATE rategate.rules SET rate = rate".into(), second),
+        ("INSERT INTO rategate.rules (name, match, rate) VALUES ('x', '{}', 1); DELETE FROM rategate.rules WHERE name = 'x'".into(), second),
+        (
+            "SET rategate.author = 'deploy job'; UPDATE rategate.rules SET name = 'all', period = '1 day -1 hour' WHERE name = 'orders-all'".into(),
+            "Revision 3 by deploy job: + default all match: [route=orders], rate: 1000, period: 23h; \
+             - default orders-all match: [route=orders], rate: 1000, period: 1d",
+        ),
+        (
+            "SET SESSION AUTHORIZATION dba; TRUNCATE rategate.rules".into(),
+            "Revision 4 by dba: - default all match: [route=orders], rate: 1000, period: 23h; \
+             - default orders match: [route=orders, key], rate: 7, period: 1d",
+        ),
+    ] {
+        site.postgres.execute(&sql).await;
+        assert_eq!(latest(&site).await, recorded, "{sql}");
+    }
+    let forged = site
+        .postgres
+        .try_execute("SET SESSION AUTHORIZATION dba; DELETE FROM rategate.changes")
+        .await;
+    assert!(forged.is_err());
+    assert_eq!(
+        site.cli("rules history all")
+            .await
+            .matches("Revision")
+            .count(),
+        2
+    );
+}
+
+#[tokio::test]
+async fn a_rollback_undoes_one_revision_and_loses_no_later_edit() {
+    let site = Site::shop().await;
+    for edit in [
+        "orders --rate 6",
+        "orders-all --rate 2000",
+        "orders --rate 7",
+    ] {
+        site.cli(&format!("rules set {edit}")).await;
+    }
+    assert_has(
+        &site.try_cli("rules rollback 2").await.stderr,
+        &["has changed since revision 2"],
+    );
+    assert_has(
+        &site.try_cli("rules rollback 99").await.stderr,
+        &["no revision 99"],
+    );
+    assert_has(
+        &site.cli("rules rollback 4 --dry-run").await,
+        &["rate: 7 → 6", "not made"],
+    );
+    assert_has(&site.cli("rules rollback 4").await, &["rate: 7 → 6"]);
+    assert_has(&site.cli("rules rollback 2").await, &["rate: 6 → 5"]);
+    assert_eq!(site.cli("rules rollback 2").await, "No changes.\n");
+    assert_has(
+        &site.cli("rules export").await,
+        &["rate: 5,", "rate: 2000,"],
+    );
+}

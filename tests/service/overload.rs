@@ -1,0 +1,173 @@
+//! Every bound, and what happens past it.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tonic::Code;
+
+use crate::support::{Grpc, Rategate, Redis, call, eventually, http};
+
+async fn overloads(server: &Rategate, bound: &str) -> f64 {
+    server
+        .metrics()
+        .await
+        .sum("rategate_overload_total", &[("bound", bound)])
+}
+
+#[tokio::test]
+async fn a_connection_past_the_cap_is_closed_and_counted_while_probes_pass() {
+    let server = Rategate::builder()
+        .args(["--max-connections", "1"])
+        .start()
+        .await;
+    server.grpc.check("orders", "ann").await;
+    let mut extra = TcpStream::connect(&server.http_addr).await.unwrap();
+    assert_eq!(extra.read(&mut [0]).await.unwrap(), 0);
+    assert_eq!(overloads(&server, "connections").await, 1.0);
+    assert!(server.grpc.check("orders", "ann").await.allowed);
+}
+
+#[tokio::test]
+async fn an_old_connection_is_retired_without_failing_a_call() {
+    let server = Rategate::builder()
+        .args(["--max-connection-age", "200ms"])
+        .start()
+        .await;
+    server.grpc.check("orders", "ann").await;
+    server.wait_for_metric("rategate_connections", 0).await;
+    for _ in 0..50 {
+        server.grpc.look("orders", "ann").await;
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+#[tokio::test]
+async fn bodies_that_never_end_cannot_take_more_than_the_budget() {
+    let server = Rategate::builder().args(["--workers", "1"]).start().await;
+    let start = "POST /v1/check HTTP/1.1\r\nhost: a\r\ncontent-length: 4000001\r\n\r\n";
+    let request = [start.as_bytes(), &vec![b' '; 4_000_000]].concat();
+    let mut stalled = Vec::new();
+    for _ in 0..40 {
+        let mut socket = TcpStream::connect(&server.http_addr).await.unwrap();
+        // The refusal may come before all is written.
+        let _ = socket.write_all(&request).await;
+        stalled.push(socket);
+    }
+    eventually("most are refused", async || {
+        overloads(&server, "memory").await >= 24.0
+    })
+    .await;
+    let large = call("orders", &"k".repeat(4_000_000));
+    if let Err(status) = server.grpc.send(large.clone()).await {
+        assert_eq!(status.code(), Code::ResourceExhausted);
+    }
+    drop(stalled);
+    eventually("the budget is free", async || {
+        server.grpc.send(large.clone()).await.is_ok()
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_body_past_the_limit_is_refused_by_name() {
+    let server = Rategate::builder().start().await;
+    let request = http()
+        .build()
+        .unwrap()
+        .post(format!("http://{}/json", server.http_addr));
+    let response = request
+        .body(vec![b' '; (4 << 20) + 1])
+        .send()
+        .await
+        .unwrap();
+    assert_eq!(response.status(), 413);
+    assert!(response.text().await.unwrap().contains("4194304"));
+}
+
+#[tokio::test]
+async fn a_full_queue_gets_the_failure_policy_and_no_error() {
+    let redis = Redis::start().await;
+    let settings = Rategate::builder()
+        .redis(&redis)
+        .env("RATEGATE_REDIS_TIMEOUT", "1m");
+    let server = settings.args(["--workers", "1"]).start().await;
+    server.grpc.check("orders", "ann").await;
+    redis.process.freeze();
+    let clients: Vec<_> = (0..20).map(|_| Grpc::new(&server.grpc_addr)).collect();
+    let calls = stream::iter(0..18_000).map(|n| clients[n % 20].check("orders", "ann"));
+    let thaw = async {
+        eventually("the queue is full", async || {
+            overloads(&server, "redis_queue").await > 0.0
+        })
+        .await;
+        redis.process.thaw();
+    };
+    let (answers, ()) = tokio::join!(calls.buffer_unordered(usize::MAX).collect::<Vec<_>>(), thaw);
+    let degraded = answers.iter().filter(|answer| answer.degraded).count();
+    assert_eq!(degraded as f64, overloads(&server, "redis_queue").await);
+}
+
+#[tokio::test]
+async fn one_callers_short_deadline_degrades_no_other() {
+    let redis = Redis::start().await;
+    let server = Rategate::builder().redis(&redis).start().await;
+    server.grpc.check("orders", "ann").await;
+    redis.process.freeze();
+    let hurried = async {
+        let mut request = tonic::Request::new(call("orders", "ann"));
+        request.set_timeout(Duration::from_millis(800));
+        let answer = server.grpc.send(request).await;
+        redis.process.thaw();
+        answer.unwrap()
+    };
+    let (hurried, patient) = tokio::join!(hurried, server.grpc.check("orders", "bob"));
+    assert!(hurried.degraded && !patient.degraded);
+    assert_eq!(
+        server.metrics().await.value("rategate_redis_errors_total"),
+        0.0
+    );
+}
+
+/// `tests/soak` sends ten million keys.
+#[tokio::test]
+async fn distinct_keys_and_ten_times_the_usual_load_leave_memory_flat() {
+    let keys: usize = std::env::var("SOAK_KEYS").map_or(100_000, |keys| keys.parse().unwrap());
+    let (redis, rules) = (
+        Redis::start().await,
+        "rules: [{name: r, match: [user], rate: 1, period: 1m}]",
+    );
+    let settings = Rategate::builder().rules(rules).args([
+        "--max-local-buckets",
+        "10000",
+        "--admin-token",
+        "t",
+    ]);
+    for settings in [settings.clone(), settings.redis(&redis)] {
+        let server = settings.start().await;
+        let clients: Vec<_> = (0..3).map(|_| Grpc::new(&server.grpc_addr)).collect();
+        let call = async |n: usize| {
+            let users: Vec<_> = (0..10).map(|user| format!("user={n}-{user}")).collect();
+            assert!(
+                clients[n % 3]
+                    .allows(
+                        "default",
+                        &users.iter().map(String::as_str).collect::<Vec<_>>()
+                    )
+                    .await
+            );
+        };
+        let mut sizes = Vec::new();
+        for wave in 0..keys.div_ceil(25_600) {
+            join_all((wave * 2560..(wave + 1) * 2560).map(call)).await;
+            sizes.push(server.process.resident_megabytes());
+        }
+        let (early, late) = sizes.split_at(sizes.len() / 2);
+        let [early, late] = [early, late].map(|sizes| sizes.iter().copied().fold(0.0, f64::max));
+        println!("{keys} keys: {early:.0} MB in the first half, {late:.0} MB in the second");
+        assert!(late < 1.25 * early + 10.0, "{sizes:?}");
+        assert_eq!(server.metrics().await.value("rategate_degraded_total"), 0.0);
+    }
+}

@@ -1,0 +1,80 @@
+//! OpenTelemetry.
+
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::http::Uri;
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+
+use crate::support::{Builder, Rategate, Signal, call};
+
+/// Makes one traced call, stops the service, and gives all that reached the collector.
+async fn exported(settings: impl FnOnce(Builder) -> Builder) -> Vec<u8> {
+    let (listener, received) = (
+        TcpListener::bind("127.0.0.1:0").await.unwrap(),
+        Arc::<Mutex<Vec<u8>>>::default(),
+    );
+    let (endpoint, sink) = (
+        format!("http://{}", listener.local_addr().unwrap()),
+        received.clone(),
+    );
+    let collect = async move |uri: Uri, body: Bytes| {
+        sink.lock().extend([uri.path().as_bytes(), &body].concat())
+    };
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(collect)).into_future());
+
+    let builder = Rategate::builder().rules("rules: [{name: the-rule, match: [key], rate: 1}]");
+    let mut server = settings(builder.env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint))
+        .start()
+        .await;
+    let mut request = tonic::Request::new(call("orders", "sk-secret"));
+    let parent = format!("00-{}-{}-01", "54".repeat(16), "50".repeat(8));
+    request
+        .metadata_mut()
+        .insert("traceparent", parent.parse().unwrap());
+    server.grpc.send(request).await.unwrap();
+    server.process.signal(Signal::SIGINT);
+    assert_eq!(server.process.wait_for_exit().await.code(), Some(0));
+    received.lock().clone()
+}
+
+#[tokio::test]
+async fn spans_join_the_callers_trace_and_hold_no_callers_key() {
+    for (protocol, path) in [
+        ("http/protobuf", "/v1/traces"),
+        ("grpc", "TraceService/Export"),
+    ] {
+        let bytes =
+            exported(|settings| settings.env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)).await;
+        // Protobuf holds texts and identifiers as they are, and 0x54 is `T`.
+        let text = String::from_utf8_lossy(&bytes);
+        for part in [
+            path,
+            &"T".repeat(16),
+            &"P".repeat(8),
+            "rategate.v1.RateLimiter/ShouldRateLimit",
+            "the-rule",
+        ] {
+            assert!(text.contains(part), "{protocol}: no {part} in {text}");
+        }
+        assert!(
+            !text.contains("sk-secret") && !text.contains("unknown_service"),
+            "{text}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_standard_switches_turn_them_off() {
+    for (variable, value) in [
+        ("OTEL_SDK_DISABLED", "true"),
+        ("OTEL_TRACES_EXPORTER", "none"),
+    ] {
+        assert!(
+            exported(|settings| settings.env(variable, value))
+                .await
+                .is_empty()
+        );
+    }
+}
