@@ -30,7 +30,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     read_entries_as_bytes(&mut files);
     tonic_prost_build::configure()
         .btree_map(".rategate")
-        .codec_path("crate::proto::Codec")
         .compile_fds(files)?;
     tonic_prost_build::configure().compile_fds(protox::compile(XDS, ["proto"])?)?;
     Ok(())

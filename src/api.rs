@@ -21,6 +21,8 @@ pub use self::trace::Tracer;
 use crate::limiter::{BadCall, Call, Decision, Limiter, Unavailable};
 
 pub const MAX_MESSAGE_BYTES: usize = 4 * 1024 * 1024;
+/// Up to this size a message can hold nothing that is costly to decode.
+const SMALL_MESSAGE_BYTES: usize = 4096;
 
 /// One per worker, behind gRPC and HTTP alike.
 pub struct Api {

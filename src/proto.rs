@@ -1,9 +1,6 @@
 //! The gRPC messages, clients and servers generated from `proto/`.
 
-mod codec;
 pub(crate) mod json;
-
-use self::codec::Codec;
 
 /// Envoy's `envoy.service.ratelimit.v3`.
 pub mod envoy {

@@ -11,6 +11,8 @@ use crate::lab::Lab;
 use crate::server::{Server, loopback};
 use crate::support::{Builder, Process, Rategate, Redis, free_port, repo_path};
 
+pub const ADMIN_TOKEN: &str = "bench";
+
 impl Lab {
     pub async fn ceiling(&self) -> Result<Server> {
         let port = free_port();
@@ -25,8 +27,14 @@ impl Lab {
         Ok(Server::other(port, process.pid(), process))
     }
 
-    /// The binary under test, with the benchmark's rules and otherwise its defaults.
+    /// The binary under test, with all its bookkeeping on, which an admin token brings about.
     pub fn settings(&self) -> Builder {
+        self.without_admin()
+            .env("RATEGATE_ADMIN_TOKEN", ADMIN_TOKEN)
+    }
+
+    /// With the benchmark's rules and otherwise its defaults.
+    pub fn without_admin(&self) -> Builder {
         Rategate::builder()
             .program(&self.options.binary[0])
             .env("RATEGATE_RULES", repo_path("benches/speed/rules"))

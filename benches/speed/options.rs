@@ -18,11 +18,11 @@ pub struct Options {
     pub suites: Vec<Suite>,
 
     /// How many times each case is measured
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..))]
     pub rounds: u32,
 
     /// The length of a round, in seconds
-    #[arg(long, default_value = "1", value_parser = seconds)]
+    #[arg(long, default_value = "0.5", value_parser = seconds)]
     pub seconds: Duration,
 
     /// Caps the numbers of keys and rules, for a quick trial whose figures mean little

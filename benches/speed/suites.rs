@@ -1,5 +1,6 @@
 //! What can be measured, by name. Targets against a peer were set for Limitador.
 
+mod admin;
 mod footprint;
 mod latency;
 mod proxy;
@@ -48,6 +49,10 @@ pub enum Suite {
     Footprint,
     /// 10 and 5 million keys, skewed keys, 1 KB values, 32 descriptors
     Sizes,
+    /// What top callers and unmatched shapes cost
+    Bookkeeping,
+    /// `apply`, and the console's requests, with 100,000 rules in Postgres
+    Admin,
     /// All of the above
     All,
 }
@@ -68,6 +73,8 @@ impl Suite {
             Self::Envoy => proxy::envoy(lab).await,
             Self::Footprint => footprint::footprint(lab).await,
             Self::Sizes => throughput::sizes(lab).await,
+            Self::Bookkeeping => admin::bookkeeping(lab).await,
+            Self::Admin => admin::many_rules(lab).await,
             Self::All => {
                 for suite in Self::value_variants() {
                     if !matches!(suite, Self::All) {

@@ -1,6 +1,7 @@
 //! `rategate.v1`: a backend asks by route and key.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use tonic::Status;
 
@@ -13,7 +14,7 @@ use crate::rules::{Effect, Entry};
 
 impl Api {
     pub(super) async fn answer_backend(
-        &self,
+        self: Arc<Self>,
         request: ShouldRateLimitRequest,
         envelope: Envelope,
     ) -> Result<ShouldRateLimitResponse, Status> {

@@ -2,6 +2,7 @@
 
 mod metadata;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tonic::Status;
@@ -38,7 +39,7 @@ pub struct EnvoyOptions {
 
 impl Api {
     pub(super) async fn answer_envoy(
-        &self,
+        self: Arc<Self>,
         request: RateLimitRequest,
         envelope: Envelope,
     ) -> Result<RateLimitResponse, Status> {

@@ -1,35 +1,42 @@
 //! The gRPC port's services: both decision APIs, health and reflection.
 
+mod decoder;
+
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::stream;
 use hyper::body::Incoming;
+use prost::Message;
+use tonic::body::Body;
+use tonic::codec::EncodeBody;
 use tonic::codegen::{BoxFuture, Service, http};
-use tonic::server::NamedService;
+use tonic::metadata::GRPC_CONTENT_TYPE;
 use tonic::service::Routes;
-use tonic::{Request, Response, Status};
+use tonic::{Status, Streaming};
 use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
+use tonic_prost::ProstEncoder;
 
-use super::{Api, Budget, MAX_MESSAGE_BYTES};
-use crate::proto::envoy::rate_limit_service_server::{RateLimitService, RateLimitServiceServer};
-use crate::proto::envoy::{RateLimitRequest, RateLimitResponse};
-use crate::proto::v1::rate_limiter_server::{RateLimiter, RateLimiterServer};
-use crate::proto::v1::{ShouldRateLimitRequest, ShouldRateLimitResponse};
+use self::decoder::{Decoder, Request, buffers};
+use super::budget::Metered;
+use super::{Api, Envelope, MAX_MESSAGE_BYTES, SMALL_MESSAGE_BYTES};
+use crate::proto::envoy::rate_limit_service_server::SERVICE_NAME as ENVOY;
+use crate::proto::v1::rate_limiter_server::SERVICE_NAME as BACKEND;
 
-const ENVOY: &str = <RateLimitServiceServer<Api>>::NAME;
-const BACKEND: &str = <RateLimiterServer<Api>>::NAME;
+const ENVOY_METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+const BACKEND_METHOD: &str = "rategate.v1.RateLimiter/ShouldRateLimit";
 
 /// The names that gRPC health answers for. The empty one is the whole server.
 pub const HEALTH_NAMES: [&str; 4] = ["", ENVOY, BACKEND, "ratelimit"];
 
+type Reply = BoxFuture<http::Response<Body>, Infallible>;
+
 #[derive(Clone)]
 pub struct Grpc {
-    envoy: RateLimitServiceServer<Api>,
-    backend: RateLimiterServer<Api>,
+    api: Arc<Api>,
     others: Routes,
-    budget: Budget,
 }
 
 impl Grpc {
@@ -41,61 +48,80 @@ impl Grpc {
         };
         let valid = "the descriptors are built with the program";
         let health = HealthServer::new(HealthService::from_health_reporter(health));
-        Self {
-            budget: api.budget.clone(),
-            envoy: RateLimitServiceServer::from_arc(api.clone())
-                .max_decoding_message_size(MAX_MESSAGE_BYTES),
-            backend: RateLimiterServer::from_arc(api).max_decoding_message_size(MAX_MESSAGE_BYTES),
-            others: Routes::new(health)
-                .add_service(reflection().build_v1().expect(valid))
-                .add_service(reflection().build_v1alpha().expect(valid)),
-        }
+        let (v1, v1alpha) = (reflection().build_v1(), reflection().build_v1alpha());
+        let others = Routes::new(health.max_decoding_message_size(SMALL_MESSAGE_BYTES))
+            .add_service(
+                v1.expect(valid)
+                    .max_decoding_message_size(SMALL_MESSAGE_BYTES),
+            )
+            .add_service(
+                v1alpha
+                    .expect(valid)
+                    .max_decoding_message_size(SMALL_MESSAGE_BYTES),
+            );
+        Self { api, others }
+    }
+
+    /// One message in and one out, with tonic's framing. Its generated server would do the same,
+    /// but in two nested futures that keep the request's headers while the call waits for Redis.
+    fn unary<In, Out, Answer>(
+        &self,
+        method: &'static str,
+        request: http::Request<Incoming>,
+        answer: impl FnOnce(Arc<Api>, In, Envelope) -> Answer + Send + 'static,
+    ) -> Reply
+    where
+        In: Request,
+        Out: Message + Default + 'static,
+        Answer: Future<Output = Result<Out, Status>> + Send,
+    {
+        let api = self.api.clone();
+        let envelope = api.envelope(method, request.headers());
+        let body = api.budget.meter(request.into_body());
+        Box::pin(async move {
+            let answered = match read::<In>(body).await {
+                Ok(message) => answer(api, message, envelope),
+                Err(status) => return Ok(status.into_http()),
+            };
+            Ok(answered.await.map_or_else(Status::into_http, write))
+        })
     }
 }
 
 impl hyper::service::Service<http::Request<Incoming>> for Grpc {
-    type Response = http::Response<tonic::body::Body>;
+    type Response = http::Response<Body>;
     type Error = Infallible;
-    type Future = BoxFuture<Self::Response, Infallible>;
+    type Future = Reply;
 
-    /// Decisions go straight to their service, past the general router.
-    fn call(&self, request: http::Request<Incoming>) -> Self::Future {
-        let path = request.uri().path().get(1..).unwrap_or_default();
-        let meter = |body| self.budget.meter(body);
-        if path.starts_with(ENVOY) {
-            self.envoy.clone().call(request.map(meter))
-        } else if path.starts_with(BACKEND) {
-            self.backend.clone().call(request.map(meter))
-        } else {
-            Box::pin(self.others.clone().call(request))
+    fn call(&self, request: http::Request<Incoming>) -> Reply {
+        match request.uri().path().strip_prefix('/') {
+            Some(ENVOY_METHOD) => self.unary(ENVOY_METHOD, request, Api::answer_envoy),
+            Some(BACKEND_METHOD) => self.unary(BACKEND_METHOD, request, Api::answer_backend),
+            _ => Box::pin(self.others.clone().call(request)),
         }
     }
 }
 
-#[tonic::async_trait]
-impl RateLimitService for Api {
-    async fn should_rate_limit(
-        &self,
-        request: Request<RateLimitRequest>,
-    ) -> Result<Response<RateLimitResponse>, Status> {
-        let operation = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
-        let envelope = self.envelope(operation, request.metadata().as_ref());
-        let response = self.answer_envoy(request.into_inner(), envelope).await;
-        response.map(Response::new)
+async fn read<In: Request>(body: Metered<Incoming>) -> Result<In, Status> {
+    let decoder = Decoder::<In>::default();
+    let mut messages = Streaming::new_request(decoder, body, None, Some(MAX_MESSAGE_BYTES));
+    // Answering before the request has ended would reset its stream.
+    match (messages.message().await?, messages.message().await?) {
+        (Some(message), None) => Ok(message),
+        _ => Err(Status::invalid_argument(
+            "a call must have exactly one message",
+        )),
     }
 }
 
-#[tonic::async_trait]
-impl RateLimiter for Api {
-    async fn should_rate_limit(
-        &self,
-        request: Request<ShouldRateLimitRequest>,
-    ) -> Result<Response<ShouldRateLimitResponse>, Status> {
-        let operation = "rategate.v1.RateLimiter/ShouldRateLimit";
-        let envelope = self.envelope(operation, request.metadata().as_ref());
-        let response = self.answer_backend(request.into_inner(), envelope).await;
-        response.map(Response::new)
-    }
+fn write<Out: Message + Default + 'static>(message: Out) -> http::Response<Body> {
+    let (encoder, messages) = (ProstEncoder::new(buffers()), stream::iter([Ok(message)]));
+    let body = EncodeBody::new_server(encoder, messages, None, Default::default(), None);
+    let mut response = http::Response::new(Body::new(body));
+    response
+        .headers_mut()
+        .insert(http::header::CONTENT_TYPE, GRPC_CONTENT_TYPE);
+    response
 }
 
 /// tonic keeps its own reading of `grpc-timeout` private.

@@ -10,10 +10,12 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{any, post};
 use axum::{Json, Router};
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
-use super::{Api, MAX_MESSAGE_BYTES};
+use super::{Api, MAX_MESSAGE_BYTES, SMALL_MESSAGE_BYTES};
+use crate::limiter::BadCall;
 use crate::proto::envoy::rate_limit_response::Code;
 use crate::proto::v1::{Reason, ShouldRateLimitRequest, ShouldRateLimitResponse};
 
@@ -105,6 +107,9 @@ async fn check(State(api): State<Arc<Api>>, request: Request) -> Result<Response
 async fn descriptors(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
     let envelope = api.envelope("POST /json", request.headers());
     let body = read(&api, request).await?;
+    if body.len() > SMALL_MESSAGE_BYTES {
+        count_items(&body)?;
+    }
     let mut json = serde_json::Deserializer::from_slice(&body);
     let request = DynamicMessage::deserialize(message("RateLimitRequest"), &mut json);
     let request = request.and_then(|request| json.end().map(|()| request));
@@ -123,6 +128,29 @@ async fn descriptors(State(api): State<Arc<Api>>, request: Request) -> Result<Re
     };
     let headers = response.response_headers_to_add.iter();
     Ok(reply(status, headers.map(|h| (&h.key, &h.value)), body))
+}
+
+/// Checks the limits with items that take up no memory. Malformed JSON is left to the real reader.
+fn count_items(body: &[u8]) -> Result<(), Status> {
+    #[derive(Deserialize)]
+    struct Call<Descriptor> {
+        descriptors: Vec<Descriptor>,
+    }
+    #[derive(Deserialize)]
+    struct Entries {
+        entries: Option<Vec<IgnoredAny>>,
+    }
+    if let Ok(call) = serde_json::from_slice::<Call<IgnoredAny>>(body) {
+        BadCall::check_descriptors(call.descriptors.len())?;
+    }
+    if let Ok(call) = serde_json::from_slice::<Call<Entries>>(body) {
+        BadCall::check_entries(
+            call.descriptors
+                .iter()
+                .map(|d| d.entries.as_ref().map_or(0, Vec::len)),
+        )?;
+    }
+    Ok(())
 }
 
 fn message(name: &str) -> MessageDescriptor {

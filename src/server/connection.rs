@@ -8,7 +8,7 @@ use std::time::Duration;
 use hyper::body::{Body, Incoming};
 use hyper::service::Service;
 use hyper::{Request, Response};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 use super::listener::{Accepted, Listener};
 use super::settings::ProcessSettings;
 use super::tls::Tls;
+use super::turns::Turn;
 
 /// As many as Envoy puts on one connection.
 const MAX_STREAMS: u32 = 1024;
@@ -30,7 +31,6 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// caught sending.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_HTTP1_BUFFER: usize = 64 * 1024;
-const PING_INTERVAL: Duration = Duration::from_secs(60);
 /// For calls in flight on a connection that has been asked to close.
 const CLOSING_GRACE: Duration = Duration::from_secs(10);
 
@@ -166,25 +166,26 @@ async fn serve_http(
     protocol: Protocol,
     retire: impl Future<Output = ()>,
 ) -> Served {
-    let mut http = auto::Builder::new(TokioExecutor::new());
+    let turn = Turn::default();
+    let mut http = auto::Builder::new(turn.clone());
     http.http1()
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_TIMEOUT)
         .max_buf_size(MAX_HTTP1_BUFFER);
     http.http2()
-        .timer(TokioTimer::new())
         .max_concurrent_streams(MAX_STREAMS)
         .max_pending_accept_reset_streams(MAX_PENDING_RESETS)
-        .max_local_error_reset_streams(None)
-        .keep_alive_interval(PING_INTERVAL);
+        .max_local_error_reset_streams(None);
     if protocol == Protocol::Http2 {
+        // No gRPC client reads the date.
+        http.http2().auto_date_header(false);
         http = http.http2_only();
     }
-    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
+    let mut connection = pin!(http.serve_connection(TokioIo::new(turn.ration(stream)), service));
     tokio::select! {
         biased;
-        served = &mut connection => return served,
+        served = turn.drive(connection.as_mut()) => return served,
         () = retire => connection.as_mut().graceful_shutdown(),
     }
-    timeout(CLOSING_GRACE, connection).await?
+    timeout(CLOSING_GRACE, turn.drive(connection)).await?
 }

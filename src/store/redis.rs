@@ -61,19 +61,16 @@ impl RedisStore {
         access: Access,
         deadline: Option<Instant>,
     ) -> Vec<Option<Outcome>> {
-        let mut outcomes = vec![None; charges.len()];
         let Some(lane) = charges.first().map(|first| self.lane_of(first)) else {
-            return outcomes;
+            return Vec::new();
         };
-        if charges.iter().all(|charge| self.lane_of(charge) == lane) {
-            let answer = self.lanes[lane].submit(charges.to_vec(), access);
-            for (place, outcome) in outcomes.iter_mut().zip(answered(answer, deadline).await) {
-                *place = Some(outcome);
-            }
-        } else {
+        if charges.iter().any(|charge| self.lane_of(charge) != lane) {
             // Boxed, so that the usual call's future stays small.
-            Box::pin(self.charge_in_parts(charges, access, deadline, &mut outcomes)).await;
+            return Box::pin(self.charge_in_parts(charges, access, deadline)).await;
         }
+        let answer = answered(self.lanes[lane].submit(charges.to_vec(), access), deadline).await;
+        let mut outcomes: Vec<_> = answer.into_iter().map(Some).collect();
+        outcomes.resize(charges.len(), None);
         outcomes
     }
 
@@ -82,8 +79,8 @@ impl RedisStore {
         charges: &[Charge],
         access: Access,
         deadline: Option<Instant>,
-        outcomes: &mut [Option<Outcome>],
-    ) {
+    ) -> Vec<Option<Outcome>> {
+        let mut outcomes = vec![None; charges.len()];
         let mut order: Vec<usize> = (0..charges.len()).collect();
         order.sort_by_key(|&i| self.lane_of(&charges[i]));
         let parts = order.chunk_by(|&a, &b| self.lane_of(&charges[a]) == self.lane_of(&charges[b]));
@@ -107,6 +104,7 @@ impl RedisStore {
                 outcomes[i] = Some(outcome);
             }
         }
+        outcomes
     }
 
     /// Undoes `charge` if it took something. Nobody waits for this.

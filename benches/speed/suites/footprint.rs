@@ -42,10 +42,10 @@ fn bytes_a_bucket(case: &Case) -> Result<f64> {
     Ok((after - before) / f64::from(case.load.work.keys))
 }
 
-/// Over ten rounds' length, so that by default it takes in two refreshes of the rules.
+/// Over twenty rounds' length, so that by default it takes in two refreshes of the rules.
 async fn idle_percent(lab: &Lab, pid: u32) -> Result<f64> {
     let (start, before) = (Instant::now(), usage::cpu_seconds(pid)?);
-    sleep(lab.options.seconds * 10).await;
+    sleep(lab.options.seconds * 20).await;
     Ok((usage::cpu_seconds(pid)? - before) * 100.0 / start.elapsed().as_secs_f64())
 }
 

@@ -14,8 +14,11 @@ use crate::load::{KEY, Load, Work};
 use crate::support::PATIENCE;
 use crate::table::{RATE, Row, Table, Target, median, number};
 
+/// Each takes some seconds.
+const MAX_RELOADS: u32 = 5;
+
 /// Rules that differ in one term. A call matches one of them, and has a bucket for its user.
-struct RuleSet {
+pub struct RuleSet {
     name: &'static str,
     size: u32,
     /// Rule `n`'s term, and an entry that it matches.
@@ -27,7 +30,7 @@ const TEN: RuleSet = RuleSet {
     size: 10,
     nth: exact,
 };
-const LARGE: [RuleSet; 3] = [
+pub const LARGE: [RuleSet; 3] = [
     RuleSet {
         name: "100,000 rules",
         size: 100_000,
@@ -69,7 +72,7 @@ fn pattern(n: u32) -> (String, String) {
 }
 
 impl RuleSet {
-    fn yaml(&self, lab: &Lab) -> String {
+    pub fn yaml(&self, lab: &Lab) -> String {
         let rules = (0..lab.size(self.size)).map(|n| {
             let (term, _) = (self.nth)(n);
             format!(
@@ -125,7 +128,7 @@ pub async fn reload(lab: &Lab) -> Result<()> {
     let (mut steady, mut reloading) = (Row::new(&case.name), Row::new("Reloading"));
     let mut reload_seconds = Vec::new();
     println!("\n## Reloading 111,000 rules, at a quarter of the top rate\n");
-    for n in 1..=lab.options.rounds {
+    for n in 1..=lab.options.rounds.min(MAX_RELOADS) {
         steady.rounds.push(lab.round(&case).await?);
 
         fs::write(&draft, edition(n))?;

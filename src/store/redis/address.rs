@@ -3,8 +3,8 @@
 use redis::io::tcp::TcpSettings;
 use redis::sentinel::{SentinelClient, SentinelClientBuilder, SentinelServerType};
 use redis::{
-    Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisError, RedisResult,
-    TlsCertificates, TlsMode,
+    Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisConnectionInfo, RedisError,
+    RedisResult, TlsCertificates, TlsMode,
 };
 
 /// It holds passwords, so it has no `Debug`, and `Display` shows only the place.
@@ -86,6 +86,27 @@ impl RedisAddress {
 
     pub(super) fn servers(&self) -> &[ConnectionInfo] {
         &self.servers
+    }
+
+    /// The Sentinels with their own login, and the master's name, if this address has them.
+    pub(super) fn sentinels(&self) -> Option<(Vec<ConnectionInfo>, &str)> {
+        let Form::Sentinel {
+            master,
+            username,
+            password,
+        } = &self.form
+        else {
+            return None;
+        };
+        let mut login = RedisConnectionInfo::default();
+        if let Some(username) = username {
+            login = login.set_username(username);
+        }
+        if let Some(password) = password {
+            login = login.set_password(password);
+        }
+        let with_login = |server: &ConnectionInfo| server.clone().set_redis_settings(login.clone());
+        Some((self.servers.iter().map(with_login).collect(), master))
     }
 
     /// A client for the Sentinels, if this address names them.

@@ -4,7 +4,8 @@ use std::sync::LazyLock;
 
 use foldhash::{HashMap, HashMapExt};
 use redis::{Cmd, ErrorKind, RedisResult, Script, Value};
-use rmp::encode::{ByteBuf, write_array_len, write_bool, write_uint};
+use rmp::Marker;
+use rmp::encode::{ByteBuf, write_array_len, write_bool, write_sint, write_uint};
 
 use super::key::KeyWriter;
 use crate::bucket::{Action, Algorithm, Charge, Micros, Outcome, Role, Usage, settle};
@@ -35,34 +36,38 @@ impl<'a> Batch<'a> {
         let mut keys = Vec::with_capacity(count * writer.key_length());
         let mut slots = Vec::with_capacity(count);
         let (mut slot_of, mut number_of) = (HashMap::with_capacity(count), HashMap::new());
-        let mut kinds = ByteBuf::new();
-        let mut steps = ByteBuf::with_capacity(calls.len() + 4 * count);
+        let (mut kinds, mut steps) = (ByteBuf::new(), ByteBuf::with_capacity(4 * count));
+        let (mut current_kind, mut step_count) = (None, count);
 
         for charges in &calls {
-            write_number(&mut steps, charges.len() as u64);
-            for charge in *charges {
+            for (place, charge) in (1..).zip(*charges) {
+                let kind = kind_of(charge, place == charges.len());
+                if current_kind.replace(kind) != Some(kind) {
+                    // Lua counts from 1.
+                    let next = number_of.len() as i64 + 1;
+                    let number = *number_of.entry(kind).or_insert_with(|| {
+                        let Ok(_) = write_array_len(&mut kinds, kind.len() as u32);
+                        kind.iter().for_each(|&n| write_number(&mut kinds, n));
+                        next
+                    });
+                    let Ok(_) = write_sint(&mut steps, -number);
+                    step_count += 1;
+                }
                 let next = slot_of.len();
                 let slot = *slot_of.entry(charge.bucket).or_insert_with(|| {
                     keys.extend_from_slice(writer.key(charge.bucket));
                     next
                 });
-                let (kind, next) = (kind_of(charge), number_of.len());
-                let number = *number_of.entry(kind).or_insert_with(|| {
-                    let Ok(_) = write_array_len(&mut kinds, kind.len() as u32);
-                    kind.iter().for_each(|&n| write_number(&mut kinds, n));
-                    next
-                });
                 slots.push(slot);
-                // Lua counts from 1.
                 write_number(&mut steps, slot as u64 + 1);
-                write_number(&mut steps, number as u64 + 1);
             }
         }
 
-        let mut argument = ByteBuf::with_capacity(32 + kinds.as_slice().len() + 5 * count);
+        let mut argument =
+            ByteBuf::with_capacity(32 + kinds.as_slice().len() + steps.as_slice().len());
         write_number(&mut argument, now.unwrap_or(0));
         let Ok(()) = write_bool(&mut argument, access == Access::Write);
-        for (length, items) in [(number_of.len(), kinds), (calls.len() + 2 * count, steps)] {
+        for (length, items) in [(number_of.len(), kinds), (step_count, steps)] {
             let Ok(_) = write_array_len(&mut argument, length as u32);
             argument.as_mut_vec().extend_from_slice(items.as_slice());
         }
@@ -109,7 +114,7 @@ impl<'a> Batch<'a> {
 }
 
 /// All that the script needs to know of a charge but its bucket. Most charges of a batch agree.
-fn kind_of(charge: &Charge) -> [u64; 10] {
+fn kind_of(charge: &Charge, ends_call: bool) -> [u64; 11] {
     let limit = &charge.limit;
     let (algorithm, (tokens, span)) = match limit.algorithm() {
         Algorithm::TokenBucket => (0, limit.lowest_terms()),
@@ -138,6 +143,7 @@ fn kind_of(charge: &Charge) -> [u64; 10] {
         action,
         role,
         lapses_at,
+        ends_call.into(),
     ]
 }
 
@@ -150,19 +156,38 @@ fn read_reply(reply: &Value, buckets: usize) -> Option<(Micros, Vec<Usage>)> {
         return None;
     };
     let bytes = &mut bytes.as_slice();
-    // Within Lua's exact range, the arithmetic on these numbers cannot overflow.
-    let number = |bytes: &mut &[u8]| rmp::decode::read_int(bytes).ok().filter(|&n| n < 1 << 53);
-    let now = number(bytes)?;
+    let now = rmp::decode::read_int(bytes)
+        .ok()
+        .filter(|&now| now < 1 << 53)?;
+    if rmp::decode::read_array_len(bytes).ok()? as usize != buckets {
+        return None;
+    }
     let mut usages = vec![Usage::default(); buckets];
-    let fields: [fn(&mut Usage) -> &mut u64; 3] =
-        [|u| &mut u.at, |u| &mut u.used, |u| &mut u.carry];
-    for field in fields {
-        if rmp::decode::read_array_len(bytes).ok()? as usize != buckets {
-            return None;
-        }
-        for usage in &mut usages {
-            *field(usage) = number(bytes)?;
+    for usage in &mut usages {
+        if let Marker::FixStr(length) = rmp::decode::read_marker(bytes).ok()? {
+            *usage = read_value(bytes.split_off(..usize::from(length))?)?;
         }
     }
     Some((now, usages))
+}
+
+/// A bucket as the script stores it: three big-endian numbers, in a short form or a long one.
+fn read_value(mut value: &[u8]) -> Option<Usage> {
+    let widths = if value.len() == 12 {
+        [7, 3, 2]
+    } else {
+        [7, 6, 6]
+    };
+    let number = |bytes: &[u8]| {
+        bytes
+            .iter()
+            .fold(0, |number, &byte| number << 8 | u64::from(byte))
+    };
+    let [at, used, carry] = widths.map(|width| value.split_off(..width).map(number));
+    // Within these bounds the arithmetic cannot overflow.
+    Some(Usage {
+        at: at.filter(|&at| at < 1 << 53)?,
+        used: used?,
+        carry: carry?,
+    })
 }

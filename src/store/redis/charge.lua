@@ -4,9 +4,10 @@
 -- ARGV[1]  MessagePack values, written by batch.rs:
 --            the time, or 0 for Redis's own;
 --            whether to store anything;
---            the distinct kinds of charge, each an array (see `prepare`);
---            the calls, flat: a count, then that many pairs of key number and kind number.
--- Returns  MessagePack values: the time, and the three fields of each bucket as it was found.
+--            the distinct kinds of charge, each an array (see "Settle");
+--            the steps: a key's number is a charge on it, and minus a kind's number sets the kind
+--            of the charges that follow.
+-- Returns  MessagePack values: the time, and each bucket's value as it was found, or false.
 --          Rust replays the batch on those to get each caller's answer.
 --
 -- The arithmetic mirrors src/bucket/. Numbers are exact up to 2^53; Rust keeps what it sends
@@ -21,8 +22,9 @@ local DAY = 86400000000
 -- Twelve bytes fit Redis's smallest allocation for a string, and hold nearly every bucket.
 local SHORT, LONG = '>I7I3I2', '>I7I6I6'
 
-local floor, call, pack, unpack_struct = math.floor, redis.call, struct.pack, struct.unpack
-local now, writes, kinds, calls = cmsgpack.unpack(ARGV[1])
+local floor, format, call = math.floor, string.format, redis.call
+local pack, unpack_struct = struct.pack, struct.unpack
+local now, writes, kinds, steps = cmsgpack.unpack(ARGV[1])
 if now == 0 then
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]
@@ -67,148 +69,153 @@ local function window(time, length, months)
   return start_of_month(month), start_of_month(month + months)
 end
 
--- Load. A value that is not ours counts as an unused bucket, and is overwritten.
-local key_count = #KEYS
-local stored, ats, useds, carries = {}, {}, {}, {}
-for first = 1, key_count, 4096 do -- `unpack` takes about 8,000 values at most
-  local values = call('MGET', unpack(KEYS, first, math.min(first + 4095, key_count)))
-  for i = 1, #values do
-    local value, at, used, carry = values[i], 0, 0, 0
-    if value and (#value == 12 or #value == 19) then
-      at, used, carry = unpack_struct(#value == 12 and SHORT or LONG, value)
-      if at >= 2 ^ 52 or used >= 2 ^ 42 or carry >= 2 ^ 42 then
-        at, used, carry = 0, 0, 0
+local keys, key_count = KEYS, #KEYS
+local found = call('MGET', unpack(keys, 1, key_count < 4096 and key_count or 4096))
+for key = 4097, key_count do -- `unpack` takes about 8,000 values at most
+  found[key] = call('MGET', keys[key])[1]
+end
+
+-- Settle. Each charge brings its bucket up to now, applies a refund, and sees whether it fits.
+-- The last of a call then takes from all its buckets, or from none. It is one loop that keeps all
+-- it can in locals, because every instruction here is time in which Redis serves nobody else.
+local buckets = {}
+local earlier, earlier_count, denied, quota = {}, 0, false, nil
+-- For a token bucket, `tokens` come back in `span`. For a window, `span` is its length.
+local kind, algorithm, tokens, span, months, capacity, ceiling, cost, action, role, lapses, ends_call
+local most_used
+for i = 1, #steps do
+  local key = steps[i]
+  if key < 0 then
+    kind = kinds[-key]
+    algorithm, tokens, span, months, capacity, ceiling, cost, action, role, lapses, ends_call =
+      unpack(kind)
+    most_used = capacity - (cost > 0 and cost or 1)
+  else
+    local bucket, at, used, carry = buckets[key], 0, 0, 0
+    if bucket then
+      at, used, carry = bucket[1], bucket[2], bucket[3]
+    elseif found[key] then
+      local value = found[key]
+      local form = #value == 12 and SHORT or #value == 19 and LONG
+      if form then
+        at, used, carry = unpack_struct(form, value)
+      end
+      -- A value that is not ours counts as an unused bucket, and is overwritten.
+      if not form or at >= 2 ^ 52 or used >= 2 ^ 42 or carry >= 2 ^ 42 then
+        found[key], at, used, carry = false, 0, 0, 0
       end
     end
-    local key = first + i - 1
-    stored[key], ats[key], useds[key], carries[key] = value, at, used, carry
-  end
-end
-local found = cmsgpack.pack(now, ats, useds, carries)
-if not writes then
-  return found
-end
 
--- Brings a bucket up to now, applies a refund, and tells whether the charge fits.
-local function prepare(key, kind)
-  -- For a token bucket, `tokens` come back in `span`. For a window, `span` is its length.
-  local algorithm, tokens, span, months, capacity, ceiling, cost, action, _, lapses = unpack(kind)
-  local at, used, carry = ats[key], useds[key], carries[key]
-  local time = now > at and now or at
-  local lingering = 0
-
-  if algorithm == TOKEN_BUCKET then
-    if used > ceiling then used = ceiling end
-    if carry >= tokens or carry >= span then carry = 0 end
-    local returned, progress = 0, 0
-    if used > 0 then
-      returned, progress = divide(time - at, tokens, carry, span)
-    end
-    if returned >= used then
-      at, used, carry = time, 0, 0
+    local time, room = now > at and now or at, most_used
+    if algorithm == TOKEN_BUCKET then
+      if used > ceiling then used = ceiling end
+      if carry >= tokens or carry >= span then carry = 0 end
+      local returned, progress = 0, (time - at) * tokens + carry
+      if progress >= span and used > 0 then
+        returned, progress = divide(time - at, tokens, carry, span)
+      end
+      if returned >= used then
+        at, used, carry = time, 0, 0
+      else
+        carry = progress % tokens
+        at, used = time - (progress - carry) / tokens, used - returned
+      end
     else
-      carry = progress % tokens
-      at, used = time - (progress - carry) / tokens, used - returned
-    end
-  else
-    local start, finish = window(time, span, months)
-    if start ~= at then
-      carry = 0
-      if algorithm == SLIDING_WINDOW and used > 0 and select(2, window(at, span, months)) == start then
-        carry = used < capacity and used or capacity
+      local start, finish = window(time, span, months)
+      if start ~= at then
+        carry = 0
+        if algorithm == SLIDING_WINDOW and used > 0
+          and select(2, window(at, span, months)) == start then
+          carry = used < capacity and used or capacity
+        end
+        at, used = start, 0
       end
-      at, used = start, 0
+      if algorithm == SLIDING_WINDOW and carry > 0 then
+        local left = finish - (now > start and now or start)
+        local whole, part = divide(left, carry, 0, finish - start)
+        room = room - (part > 0 and whole + 1 or whole)
+      end
     end
-    if algorithm == SLIDING_WINDOW and carry > 0 then
-      local whole, part = divide(finish - (now > start and now or start), carry, 0, finish - start)
-      lingering = part > 0 and whole + 1 or whole
-    end
-  end
 
-  local fits = true
-  if action == TAKE or action == OVERDRAW then
-    fits = used + lingering + (cost > 0 and cost or 1) <= capacity
-  else
-    if action ~= REFUND then -- a give-back: only what has not come back on its own
-      if time >= lapses then
-        cost = 0
-      elseif algorithm == TOKEN_BUCKET then
-        local owed, part = divide(lapses - time, tokens, 0, span)
-        if owed < cost then
-          at, carry, cost = time, 0, part > 0 and owed + 1 or owed
+    local fit = true
+    if action < REFUND then
+      fit = used <= room
+    else
+      local back = cost
+      if action ~= REFUND then -- a give-back: only what has not come back on its own
+        if time >= lapses then
+          back = 0
+        elseif algorithm == TOKEN_BUCKET then
+          local owed, part = divide(lapses - time, tokens, 0, span)
+          if owed < back then
+            at, carry, back = time, 0, part > 0 and owed + 1 or owed
+          end
         end
       end
-    end
-    if cost >= used then
-      carry = algorithm == SLIDING_WINDOW and math.max(carry - (cost - used), 0) or 0
-    end
-    used = cost < used and used - cost or 0
-  end
-  ats[key], useds[key], carries[key] = at, used, carry
-  return fits
-end
-
--- Settle each call: all its charges or none.
-local fits, last_kinds = {}, {}
-local position, call_values = 1, #calls
-while position < call_values do
-  local first, last = position + 1, position + 2 * calls[position]
-  local denied, quota = false, nil
-  for i = first, last, 2 do
-    local kind = kinds[calls[i + 1]]
-    local fit, role = prepare(calls[i], kind), kind[9]
-    fits[(i - first) / 2 + 1] = fit
-    if role == ENFORCE then
-      denied = denied or not fit
-    elseif role == QUOTA then
-      quota = quota or fit
-    end
-  end
-  denied = denied or quota == false
-  for i = first, last, 2 do
-    local key, kind = calls[i], kinds[calls[i + 1]]
-    local action = kind[8]
-    if action == OVERDRAW or action == TAKE and not denied and fits[(i - first) / 2 + 1] then
-      local used, ceiling = useds[key], kind[6]
-      if used < ceiling then
-        used = used + kind[7]
-        useds[key] = used < ceiling and used or ceiling
+      if back >= used then
+        carry = algorithm == SLIDING_WINDOW and math.max(carry - (back - used), 0) or 0
       end
+      used = back < used and used - back or 0
     end
-    last_kinds[key] = kind
+    if role == QUOTA then
+      quota = quota or fit
+    elseif not fit and role == ENFORCE then
+      denied = true
+    end
+
+    if bucket then
+      bucket[1], bucket[2], bucket[3], bucket[4] = at, used, carry, kind
+    else
+      bucket = {at, used, carry, kind}
+      buckets[key] = bucket
+    end
+    if ends_call == 0 then
+      earlier[earlier_count + 1], earlier[earlier_count + 2], earlier[earlier_count + 3] = bucket, kind, fit
+      earlier_count = earlier_count + 3
+    else
+      local admitted, taking = not denied and quota ~= false, kind
+      while true do
+        if admitted and fit and taking[8] == TAKE or taking[8] == OVERDRAW then
+          local before, most = bucket[2], taking[6]
+          local after = before + taking[7]
+          bucket[2] = after < most and after or before < most and most or before
+        end
+        if earlier_count == 0 then break end
+        bucket, taking, fit = earlier[earlier_count - 2], earlier[earlier_count - 1], earlier[earlier_count]
+        earlier_count = earlier_count - 3
+      end
+      denied, quota = false, nil
+    end
   end
-  position = last + 1
+end
+local reply = cmsgpack.pack(now, found)
+if not writes then
+  return reply
 end
 
 -- Store. Even an unchanged bucket is written, since an edited limit may need a longer expiry.
-local expiry_texts, unused = {}, {}
+local unused = {}
 for key = 1, key_count do
-  local at, used, carry, kind = ats[key], useds[key], carries[key], last_kinds[key]
+  local bucket = buckets[key]
+  local at, used, carry, kind = bucket[1], bucket[2], bucket[3], bucket[4]
   if used > 0 or carry > 0 then
-    local algorithm, span, full_at, _ = kind[1], kind[3]
-    if algorithm == TOKEN_BUCKET then
-      full_at = at + used * span / kind[2]
+    local full_at, _
+    if kind[1] == TOKEN_BUCKET then
+      full_at = at + used * kind[3] / kind[2]
     else
-      _, full_at = window(at, span, kind[4])
-      if algorithm == SLIDING_WINDOW and used > 0 then
-        _, full_at = window(full_at, span, kind[4])
+      _, full_at = window(at, kind[3], kind[4])
+      if kind[1] == SLIDING_WINDOW and used > 0 then
+        _, full_at = window(full_at, kind[3], kind[4])
       end
     end
-    -- Printing a number is slow, and most buckets of a batch expire together.
-    local expiry = (full_at - full_at % 1000) / 1000 + 1
-    local text = expiry_texts[expiry]
-    if not text then
-      text = string.format('%d', expiry)
-      expiry_texts[expiry] = text
-    end
-    local form = used < 2 ^ 24 and carry < 2 ^ 16 and SHORT or LONG
-    call('SET', KEYS[key], pack(form, at, used, carry), 'PXAT', text)
-  elseif stored[key] then
-    unused[#unused + 1] = KEYS[key]
+    local value = pack(used < 2 ^ 24 and carry < 2 ^ 16 and SHORT or LONG, at, used, carry)
+    call('SET', keys[key], value, 'PXAT', format('%d', full_at / 1000 + 1))
+  elseif found[key] then
+    unused[#unused + 1] = keys[key]
   end
 end
 -- Last, because a Redis that is out of memory refuses a script only at its first write.
 for i = 1, #unused do
   call('DEL', unused[i])
 end
-return found
+return reply

@@ -191,7 +191,7 @@ impl Sender<'_> {
     async fn send(&self, batch: Vec<Waiting>) -> RedisResult<()> {
         let work = async {
             match batch.is_empty() {
-                true => self.link.probe().await,
+                true => Box::pin(self.link.probe()).await,
                 false => self.answer(batch).await,
             }
         };

@@ -1,7 +1,6 @@
 //! Sends a batch to the server that holds its buckets.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use redis::{Cmd, ErrorKind, RedisError, RedisResult, ServerErrorKind, Value};
 
@@ -14,7 +13,6 @@ use crate::bucket::{BucketId, Charge, Outcome};
 use crate::store::Access;
 
 const MAX_REDIRECTS: usize = 4;
-const SENTINEL_POLL: Duration = Duration::from_millis(500);
 
 /// The way to the buckets of one hash tag or, outside a Cluster, to all of them.
 pub(super) struct Link {
@@ -74,7 +72,7 @@ impl Link {
             let reply = if asking {
                 let mut pipe = redis::pipe();
                 pipe.cmd("ASKING").add_command(command);
-                let replies = connection.send_packed_commands(&pipe, 1, 1).await?;
+                let replies = Box::pin(connection.send_packed_commands(&pipe, 1, 1)).await?;
                 replies.into_iter().next().unwrap_or(Value::Nil)
             } else {
                 connection.send_packed_command(&command).await?
@@ -108,13 +106,13 @@ impl Link {
     /// Moves to the master that Sentinel names, for as long as it is polled. After a planned
     /// failover the old master takes writes for some seconds more, so no error would tell us.
     pub async fn follow_sentinel(&self) -> std::convert::Infallible {
-        while self.nodes.has_sentinel() {
-            tokio::time::sleep(SENTINEL_POLL).await;
+        loop {
+            let known = self.node.lock().clone();
+            self.nodes.master_differs(&known).await;
             if let Ok(master) = self.nodes.primary(0).await {
                 *self.node.lock() = master;
             }
         }
-        std::future::pending().await
     }
 }
 

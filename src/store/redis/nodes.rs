@@ -10,12 +10,12 @@ use std::time::Duration;
 
 use deadpool_redis::{Connection, Manager, Pool, PoolError};
 use foldhash::HashMap;
-use futures_util::future::select_ok;
+use futures_util::future::{select_all, select_ok};
 use redis::aio::MultiplexedConnection;
 use redis::sentinel::SentinelClient;
 use redis::{
-    AsyncConnectionConfig, ConnectionInfo, ErrorKind, RedisError, RedisResult, Value,
-    from_redis_value_ref,
+    AsyncConnectionConfig, Cmd, ConnectionInfo, ErrorKind, FromRedisValue, RedisError, RedisResult,
+    Value, from_redis_value_ref,
 };
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::{Instant, timeout};
@@ -24,6 +24,7 @@ use super::address::{Form, RedisAddress, sibling};
 
 /// Long enough for a TLS handshake across regions, and short enough to find a Redis that is back.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+const SENTINEL_POLL: Duration = Duration::from_millis(500);
 /// Lanes that lose their node together share one look at the Cluster.
 const SLOT_MAP_LIFE: Duration = Duration::from_millis(100);
 
@@ -60,8 +61,37 @@ impl Nodes {
         matches!(self.address.form, Form::Cluster)
     }
 
-    pub fn has_sentinel(&self) -> bool {
-        self.sentinel.is_some()
+    /// Waits until a Sentinel names another master than `known`, and for ever without Sentinels.
+    /// It asks on connections that it keeps, where [`Self::primary`] opens several each time.
+    pub async fn master_differs(&self, known: &Node) {
+        let Some((sentinels, master)) = self.address.sentinels() else {
+            return std::future::pending().await;
+        };
+        let watch = async |info: &ConnectionInfo| {
+            let mut node = self.node(info);
+            loop {
+                tokio::time::sleep(SENTINEL_POLL).await;
+                let mut ask = redis::cmd("SENTINEL");
+                let ask = ask.arg("GET-MASTER-ADDR-BY-NAME").arg(master);
+                match self.query::<Option<(String, u16)>>(&node, ask).await {
+                    Ok(Some((host, port)))
+                        if sibling(&known.info, &host, port).addr() != known.info.addr() =>
+                    {
+                        return;
+                    }
+                    Ok(_) => {}
+                    Err(_) => node = self.node(info),
+                }
+            }
+        };
+        select_all(sentinels.iter().map(|info| Box::pin(watch(info)))).await;
+    }
+
+    async fn query<T: FromRedisValue>(&self, node: &Arc<Node>, command: &Cmd) -> RedisResult<T> {
+        let ask = async { command.query_async(&mut node.connection().await?).await };
+        within(CONNECT_TIMEOUT, ask)
+            .await
+            .inspect_err(|_| self.discard(node))
     }
 
     /// The server that takes writes for `slot` now.
@@ -119,14 +149,9 @@ impl Nodes {
         &self,
         node: Arc<Node>,
     ) -> RedisResult<Vec<(RangeInclusive<u16>, ConnectionInfo)>> {
-        let ask = async {
-            let mut connection = node.connection().await?;
-            let mut command = redis::cmd("CLUSTER");
-            command.arg("SLOTS").query_async(&mut connection).await
-        };
-        let ranges: Vec<Vec<Value>> = within(CONNECT_TIMEOUT, ask)
-            .await
-            .inspect_err(|_| self.discard(&node))?;
+        let ranges: Vec<Vec<Value>> = self
+            .query(&node, redis::cmd("CLUSTER").arg("SLOTS"))
+            .await?;
         let primary = |range: &Vec<Value>| match range.as_slice() {
             [first, last, Value::Array(primary), ..] if primary.len() >= 2 => {
                 let host: Option<String> = from_redis_value_ref(&primary[0])?;
@@ -156,7 +181,13 @@ impl Node {
                 Err(error) => Err(RedisError::from(std::io::Error::other(error))),
             }
         };
-        self.connection.get_or_try_init(connect).await.cloned()
+        match self.connection.get() {
+            Some(connection) => Ok(connection.clone()),
+            // Boxed, or every batch would carry room for connecting.
+            None => Box::pin(self.connection.get_or_try_init(connect))
+                .await
+                .cloned(),
+        }
     }
 }
 

@@ -1,0 +1,107 @@
+//! What the admin side costs decisions, and how it copes with many rules.
+
+use std::fs;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use reqwest::Method;
+use serde_json::json;
+use tempfile::NamedTempFile;
+
+use super::rules::LARGE;
+use super::usual_load;
+use crate::lab::{Case, Lab};
+use crate::launch::ADMIN_TOKEN;
+use crate::support::{Postgres, http, run, without_settings};
+use crate::table::{RATE, SERVER_CPU, Target, median};
+
+pub async fn bookkeeping(lab: &Lab) -> Result<()> {
+    let cases = [
+        Case::new(
+            "Admin port closed",
+            &lab.on_redis(lab.without_admin()).await?,
+            usual_load(lab),
+        ),
+        Case::new(
+            "With top callers",
+            &lab.on_redis(lab.settings()).await?,
+            usual_load(lab),
+        ),
+    ];
+    let rows = lab.compare("Bookkeeping", &cases).await?.rows;
+    rows[1].versus(&rows[0], RATE, Target::AtLeast(0.97));
+    rows[1].versus(&rows[0], SERVER_CPU, Target::None);
+    Ok(())
+}
+
+/// Postgres and the CLI share the load's core.
+pub async fn many_rules(lab: &Lab) -> Result<()> {
+    println!("\n## 100,000 rules in Postgres\n");
+    let (postgres, file) = (
+        Postgres::start_with(&["shared_buffers=128MB"]).await,
+        NamedTempFile::new()?,
+    );
+    let server = lab.on_redis(lab.settings().postgres(&postgres)).await?;
+    let admin_addr = &server.rategate.as_ref().context("not rategate")?.admin_addr;
+    let yaml = format!("rules:\n{}", LARGE[0].yaml(lab));
+    for (what, yaml) in [
+        ("new rules", &yaml),
+        ("no change", &yaml),
+        ("every rule changed", &yaml.replace("1d", "2d")),
+    ] {
+        fs::write(&file, yaml)?;
+        let mut apply = without_settings(&lab.options.binary[0]);
+        apply
+            .args([
+                "rules",
+                "apply",
+                "--admin-addr",
+                admin_addr,
+                "--admin-token",
+                ADMIN_TOKEN,
+            ])
+            .arg(file.path());
+        let (start, output) = (Instant::now(), run(apply).await);
+        ensure!(output.code == 0, "{}", output.stderr);
+        Target::AtMost(5.0).report(
+            &format!("Seconds to apply, {what}"),
+            Some(start.elapsed().as_secs_f64()),
+        );
+    }
+
+    let client = http().build()?;
+    for (method, path, body) in [
+        (Method::GET, "rules?offset=50000", json!(null)),
+        (Method::GET, "rules?search=T999", json!(null)),
+        (Method::GET, "history", json!(null)),
+        (Method::GET, "status", json!(null)),
+        (
+            Method::POST,
+            "explain",
+            json!({"entries": ["tenant=t5", "user=ann"]}),
+        ),
+        (
+            Method::POST,
+            "preview",
+            json!({"name": "new", "match": ["user"], "rate": 1}),
+        ),
+    ] {
+        let mut millis = Vec::new();
+        for _ in 0..lab.options.rounds {
+            let request =
+                client.request(method.clone(), format!("http://{admin_addr}/api/v1/{path}"));
+            let start = Instant::now();
+            request
+                .bearer_auth(ADMIN_TOKEN)
+                .json(&body)
+                .send()
+                .await?
+                .error_for_status()?
+                .bytes()
+                .await?;
+            millis.push(start.elapsed().as_secs_f64() * 1e3);
+        }
+        Target::AtMost(200.0).report(&format!("Milliseconds for {path}"), median(millis));
+    }
+    Ok(())
+}

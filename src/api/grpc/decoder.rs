@@ -1,0 +1,94 @@
+//! Decodes a call, after making sure that it is not built to be slow to decode.
+
+use std::marker::PhantomData;
+
+use prost::Message;
+use prost::bytes::Buf;
+use tonic::Status;
+use tonic::codec::{BufferSettings, DecodeBuf};
+
+use crate::api::SMALL_MESSAGE_BYTES;
+use crate::limiter::BadCall;
+use crate::proto::envoy::RateLimitRequest;
+use crate::proto::v1::ShouldRateLimitRequest;
+
+/// tonic's default is 8 KiB each way for every call. Buffers grow as needed.
+pub(super) fn buffers() -> BufferSettings {
+    BufferSettings::new(256, 32 * 1024)
+}
+
+pub(super) trait Request: Message + Default + 'static {
+    /// A million empty items fit in a message, and would take 250 MB once decoded.
+    fn count_items(message: &[u8]) -> Result<(), Status>;
+}
+
+/// The fields that repeat, with items that take up no memory. Others are skipped.
+#[derive(Message)]
+struct Counted {
+    #[prost(message, repeated, tag = "2")]
+    descriptors: Vec<()>,
+}
+
+#[derive(Message)]
+struct Descriptors {
+    #[prost(message, repeated, tag = "2")]
+    each: Vec<Entries>,
+}
+
+#[derive(Message)]
+struct Entries {
+    #[prost(message, repeated, tag = "1")]
+    each: Vec<()>,
+}
+
+#[derive(Message)]
+struct Attributes {
+    #[prost(message, repeated, tag = "5")]
+    each: Vec<()>,
+}
+
+impl Request for RateLimitRequest {
+    fn count_items(message: &[u8]) -> Result<(), Status> {
+        BadCall::check_descriptors(decode::<Counted>(message)?.descriptors.len())?;
+        let descriptors = decode::<Descriptors>(message)?.each;
+        Ok(BadCall::check_entries(
+            descriptors.iter().map(|entries| entries.each.len()),
+        )?)
+    }
+}
+
+impl Request for ShouldRateLimitRequest {
+    fn count_items(message: &[u8]) -> Result<(), Status> {
+        Ok(BadCall::check_attributes(
+            decode::<Attributes>(message)?.each.len(),
+        )?)
+    }
+}
+
+/// tonic's own decoder answers INTERNAL, which would lay the fault on the server.
+fn decode<T: Message + Default>(message: &[u8]) -> Result<T, Status> {
+    T::decode(message).map_err(|error| Status::invalid_argument(error.to_string()))
+}
+
+#[derive(Default)]
+pub(super) struct Decoder<T>(PhantomData<T>);
+
+impl<T: Request> tonic::codec::Decoder for Decoder<T> {
+    type Item = T;
+    type Error = Status;
+
+    /// tonic gives the whole message in one piece.
+    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<T>, Status> {
+        let message = buffer.chunk();
+        if message.len() > SMALL_MESSAGE_BYTES {
+            T::count_items(message)?;
+        }
+        let request = decode(message)?;
+        buffer.advance(buffer.remaining());
+        Ok(Some(request))
+    }
+
+    fn buffer_settings(&self) -> BufferSettings {
+        buffers()
+    }
+}

@@ -1,0 +1,145 @@
+//! Lets a connection bring only a few calls at a time.
+//!
+//! Left alone, h2 reads all that has arrived before any call runs. Hundreds of calls then pass each
+//! stage together: they outgrow the CPU's cache, and this thread and Redis take turns to be idle.
+//! In small groups they stay in the cache, and one group is in Redis while the next is being read.
+
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+
+use hyper::rt::Executor;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::io::poll_read_buf;
+
+const CALLS_A_TURN: usize = 24;
+const FEWEST_BYTES: usize = 512;
+/// With this much waiting, all is read at once: only further on does h2 learn which of the calls
+/// have been given up, and need no work.
+const BACKLOG_BYTES: usize = 32 * 1024;
+
+/// One connection's count of its current turn. It runs that connection's calls, as tasks.
+#[derive(Clone, Default)]
+pub(super) struct Turn(Arc<Counts>);
+
+#[derive(Default)]
+struct Counts {
+    calls: AtomicUsize,
+    bytes: AtomicUsize,
+    allowance: AtomicUsize,
+}
+
+impl Turn {
+    /// Each time that the connection's task runs is a turn.
+    pub async fn drive<F: Future>(&self, mut connection: Pin<&mut F>) -> F::Output {
+        poll_fn(|context| {
+            self.begin();
+            connection.as_mut().poll(context)
+        })
+        .await
+    }
+
+    fn begin(&self) {
+        let (calls, bytes) = (self.0.calls.swap(0, Relaxed), self.0.bytes.swap(0, Relaxed));
+        if bytes >= self.0.allowance.load(Relaxed) {
+            let allowance = bytes * CALLS_A_TURN / calls.max(1);
+            self.0
+                .allowance
+                .store(allowance.clamp(FEWEST_BYTES, BACKLOG_BYTES), Relaxed);
+        }
+    }
+
+    pub fn ration<S>(&self, stream: S) -> Rationed<S> {
+        Rationed {
+            stream,
+            turn: self.clone(),
+            arrived: Vec::new(),
+            passed_on: 0,
+        }
+    }
+}
+
+impl<F: Future<Output: Send> + Send + 'static> Executor<F> for Turn {
+    fn execute(&self, call: F) {
+        self.0.calls.fetch_add(1, Relaxed);
+        tokio::spawn(call);
+    }
+}
+
+pub(super) struct Rationed<S> {
+    stream: S,
+    turn: Turn,
+    arrived: Vec<u8>,
+    passed_on: usize,
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Rationed<S> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let Self {
+            stream,
+            turn: Turn(turn),
+            arrived,
+            passed_on,
+        } = self.get_mut();
+        let left = match arrived.len() {
+            BACKLOG_BYTES.. => usize::MAX,
+            _ => turn
+                .allowance
+                .load(Relaxed)
+                .saturating_sub(turn.bytes.load(Relaxed)),
+        };
+        if left == 0 {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        if *passed_on == arrived.len() {
+            arrived.clear();
+            arrived.reserve_exact(BACKLOG_BYTES);
+            *passed_on = 0;
+            ready!(poll_read_buf(Pin::new(stream), context, arrived))?;
+        }
+        let count = left.min(buffer.remaining()).min(arrived.len() - *passed_on);
+        buffer.put_slice(&arrived[*passed_on..][..count]);
+        *passed_on += count;
+        turn.bytes.fetch_add(count, Relaxed);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Rationed<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        parts: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(context, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
