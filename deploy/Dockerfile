@@ -13,7 +13,7 @@ FROM gcr.io/distroless/cc-debian12:nonroot
 # Under the name /bin/ratelimit it stands in for envoyproxy/ratelimit.
 COPY --from=build /out/ /bin/
 USER 65532:65532
-# The admin port stays on loopback.
+# For `serve`, whose admin port stays on loopback.
 ENV RATEGATE_LISTEN_ALL=true
 EXPOSE 8081 9464
 ENTRYPOINT ["/bin/rategate"]

@@ -8,59 +8,67 @@ CREATE TABLE rategate.revisions (
     xact     xid8 NOT NULL DEFAULT pg_current_xact_id()
 );
 
+-- Not the table's own row type, which would stand in the way of altering the table.
+CREATE TYPE rategate.rule AS (
+    domain text, name text, match text[], rate bigint, period interval, burst bigint, cost bigint,
+    algorithm text, per text[], overrides text, mode text, unlimited boolean, overdraft boolean,
+    on_failure text, expires_at timestamptz
+);
+
 -- NULL where the rule did not exist.
 CREATE TABLE rategate.changes (
     revision bigint NOT NULL,
     domain   text COLLATE "C" NOT NULL,
     name     text COLLATE "C" NOT NULL,
-    before   jsonb,
-    after    jsonb,
-    PRIMARY KEY (revision, domain, name)
+    before   rategate.rule,
+    after    rategate.rule,
+    PRIMARY KEY (revision, name, domain)
 );
-CREATE INDEX ON rategate.changes (name, revision);
 
 -- Writers hold the row of rategate.state by now, so revisions are numbered in the order of commit.
 CREATE FUNCTION rategate.record_changes() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp SET intervalstyle = iso_8601 SET timezone = 'UTC' SET jit = off AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     this bigint;
-    as_json constant text := $json$ jsonb_strip_nulls(
-        to_jsonb(r) || jsonb_build_object('period', justify_hours(r.period))) $json$;
-    gone constant text := CASE TG_OP WHEN 'TRUNCATE' THEN 'rategate.rules' ELSE 'old_rows' END;
-    touched constant text := CASE WHEN TG_OP IN ('INSERT', 'UPDATE') THEN 'new_rows' ELSE gone END;
+    side constant text := '(SELECT domain, name, ROW(domain, name, match, rate, justify_hours(period),
+        burst, cost, algorithm, per, overrides, mode, unlimited, overdraft, on_failure,
+        expires_at)::rategate.rule AS rule FROM %s)';
+    nothing constant text := 'rategate.rules WHERE false';
+    -- `*<>` compares bytes. To `<>`, a month is the same as 30 days.
+    made constant text := format(
+        'SELECT $1, domain, name, o.rule, n.rule FROM %s o FULL JOIN %s n USING (domain, name)
+         WHERE coalesce(o.rule *<> n.rule, true)',
+        format(side, CASE TG_OP WHEN 'INSERT' THEN nothing WHEN 'TRUNCATE' THEN 'rategate.rules'
+                     ELSE 'old_rows' END),
+        format(side, CASE WHEN TG_OP IN ('INSERT', 'UPDATE') THEN 'new_rows' ELSE nothing END));
+    undone tid[];
 BEGIN
     SELECT revision INTO this
     FROM (SELECT * FROM rategate.revisions ORDER BY revision DESC LIMIT 1) AS latest
     WHERE xact = pg_current_xact_id() AND at = now();
+
     IF NOT FOUND THEN
         INSERT INTO rategate.revisions (revision, author)
         SELECT coalesce(max(revision), 0) + 1,
                coalesce(nullif(current_setting('rategate.author', true), ''), session_user)
         FROM rategate.revisions
         RETURNING revision INTO this;
+        EXECUTE 'INSERT INTO rategate.changes ' || made USING this;
+    ELSE
+        -- A later statement of the transaction. A rule that ends as it began has not changed.
+        EXECUTE format(
+            'WITH merged AS (
+                 INSERT INTO rategate.changes %s
+                 ON CONFLICT (revision, name, domain) DO UPDATE SET after = excluded.after
+                 RETURNING ctid, before, after)
+             SELECT array_agg(ctid) FROM merged WHERE before *= after OR num_nulls(before, after) = 2',
+            made)
+        INTO undone USING this;
+        IF undone IS NOT NULL THEN
+            DELETE FROM rategate.changes WHERE ctid = ANY (undone);
+        END IF;
     END IF;
 
-    IF TG_OP <> 'INSERT' THEN
-        EXECUTE format('INSERT INTO rategate.changes SELECT $1, domain, name, %s, NULL FROM %s r
-            ON CONFLICT (revision, domain, name) DO UPDATE SET after = NULL', as_json, gone)
-        USING this;
-    END IF;
-    IF TG_OP IN ('INSERT', 'UPDATE') THEN
-        EXECUTE format('INSERT INTO rategate.changes SELECT $1, domain, name, NULL, %s FROM new_rows r
-            ON CONFLICT (revision, domain, name) DO UPDATE SET after = excluded.after', as_json)
-        USING this;
-    END IF;
-
-    -- A rule that ends as it began has not changed. The lookup by key keeps a transaction of many
-    -- statements from reading all its changes for each.
-    EXECUTE format('DELETE FROM rategate.changes WHERE ctid = ANY (ARRAY(
-        SELECT c.ctid FROM %s r, LATERAL (
-            SELECT ctid FROM rategate.changes
-            WHERE (revision, domain, name) = ($1, r.domain, r.name)
-              AND before IS NOT DISTINCT FROM after
-            LIMIT 1) c))', touched)
-    USING this;
     DELETE FROM rategate.revisions
     WHERE revision = this AND (SELECT max(revision) FROM rategate.changes) IS DISTINCT FROM this;
     RETURN NULL;

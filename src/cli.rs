@@ -68,7 +68,8 @@ enum Command {
 pub fn run() -> ExitCode {
     try_run().unwrap_or_else(|error| {
         if output::is_closed_pipe(&error) {
-            return ExitCode::SUCCESS;
+            // As if by SIGPIPE. 0 could pass for an answer of "yes".
+            return ExitCode::from(141);
         }
         output::note(format_args!("error: {error:#}"));
         ExitCode::from(2)
@@ -100,7 +101,7 @@ async fn operate(command: Command, matches: &ArgMatches) -> anyhow::Result<bool>
         Command::Check(check) => return check.run().await,
         Command::Explain(explain) => return explain.run().await,
         Command::Status(status) => return status.run().await,
-        Command::Rules(rules) => return rules.run(typed_admin_flag(matches)).await,
+        Command::Rules(rules) => return rules.run(prefers_service(matches)).await,
         Command::Reset(reset) => reset.run().await?,
         Command::Top(top) => top.run().await?,
         Command::Unmatched(unmatched) => unmatched.run().await?,
@@ -127,17 +128,23 @@ async fn operate(command: Command, matches: &ArgMatches) -> anyhow::Result<bool>
     Ok(true)
 }
 
-/// Names the command where the user need not: `serve`, or `ratelimit` under that program name.
+/// Names the command where the user need not. Wherever envoyproxy/ratelimit's image is simply
+/// swapped for ours, that must be `ratelimit`: `serve` would find no rules and allow everything.
 fn with_command(mut args: Vec<OsString>) -> Vec<OsString> {
+    let names_ratelimit =
+        |arg: Option<&OsString>| arg.is_some_and(|arg| Path::new(arg).ends_with("ratelimit"));
     let is_setting = |arg: &str| arg.starts_with("--") && !matches!(arg, "--help" | "--version");
-    if args
+    if names_ratelimit(args.get(1)) {
+        args[1] = "ratelimit".into();
+    } else if args
         .get(1)
         .is_none_or(|arg| arg.to_str().is_some_and(is_setting))
     {
-        let program = args.first().map(Path::new);
-        let as_ratelimit = program.is_some_and(|program| program.ends_with("ratelimit"));
-        let command = if as_ratelimit { "ratelimit" } else { "serve" };
-        args.insert(args.len().min(1), command.into());
+        let stands_in = names_ratelimit(args.first()) || server::has_ratelimit_variables();
+        args.insert(
+            args.len().min(1),
+            if stands_in { "ratelimit" } else { "serve" }.into(),
+        );
     }
     args
 }
@@ -157,20 +164,19 @@ fn parser(drop_in: Option<&DropIn>) -> clap::Command {
     })
 }
 
-/// Someone who types an admin flag means that service, whatever database the environment names.
-fn typed_admin_flag(mut matches: &ArgMatches) -> bool {
+/// A token means that there is a service, which knows more than its database does. Only a flag
+/// that someone has typed outranks that.
+fn prefers_service(mut matches: &ArgMatches) -> bool {
     while let Some((_, inner)) = matches.subcommand() {
         matches = inner;
     }
-    let typed =
-        |id: &&clap::Id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine);
+    let ids = || matches.ids().map(clap::Id::as_str);
     let typed = |start| {
-        matches
-            .ids()
-            .filter(typed)
-            .any(|id| id.as_str().starts_with(start))
+        ids().any(|id| {
+            id.starts_with(start) && matches.value_source(id) == Some(ValueSource::CommandLine)
+        })
     };
-    typed("admin_") && !typed("database_")
+    !typed("database_") && (typed("admin_") || ids().any(|id| id.starts_with("admin_token")))
 }
 
 #[cfg(test)]

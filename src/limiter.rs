@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 
-pub use self::call::{BadCall, Call, Descriptor, MAX_DESCRIPTORS, MAX_ENTRIES};
+pub use self::call::{BadCall, Call, Descriptor};
 pub use self::decision::{Decision, Ruling, Verdict};
 pub use self::ledger::{Caller, Ledger, Recent, Second, Shape};
 use self::plan::Plan;
@@ -22,7 +22,7 @@ use self::tally::Tally;
 pub use self::tally::{Example, RuleCounts};
 use crate::bucket::{BucketId, Charge};
 use crate::rules::{FailurePolicy, RuleSet};
-use crate::source::Catalog;
+use crate::source::{Catalog, give_way_to_decisions};
 use crate::store::{Access, MemoryStore, RedisStore};
 
 /// What all workers have in common.
@@ -183,7 +183,10 @@ impl Drop for Snapshot {
     fn drop(&mut self) {
         // Freeing 100,000 rules takes longer than Envoy waits for an answer.
         if let Some(rules) = self.0.take().and_then(Arc::into_inner) {
-            let _ = std::thread::Builder::new().spawn(|| drop(rules));
+            let _ = std::thread::Builder::new().spawn(|| {
+                give_way_to_decisions();
+                drop(rules);
+            });
         }
     }
 }

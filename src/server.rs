@@ -1,7 +1,7 @@
 //! `rategate serve`: wires the parts together, runs them, and shuts them down.
 //!
-//! The main thread accepts connections, follows the rule sources and serves metrics. Decisions run
-//! on the workers, which that slower work therefore never holds up.
+//! The main thread accepts connections and serves metrics. Decisions run on the workers, and the
+//! rule sources and the admin port each on a thread that gives way to them.
 
 mod admin;
 mod connection;
@@ -11,19 +11,22 @@ mod monitoring;
 mod ratelimit;
 mod settings;
 mod signals;
+mod threads;
 mod tls;
 mod traces;
+mod turns;
 mod worker;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use tokio::runtime::Handle;
 
 use self::connection::Connections;
 use self::listener::Listener;
 use self::monitoring::{Monitoring, Readiness};
-pub use self::ratelimit::{DropIn, translate};
+pub use self::ratelimit::{DropIn, is_asked_for as has_ratelimit_variables, translate};
 pub use self::settings::{
     DatabaseSettings, FormatSettings, Secret, Settings, client_endpoint, key_and_value,
     parse_duration, read_file,
@@ -75,6 +78,8 @@ struct Server {
     readiness: Readiness,
     /// On the decision ports.
     connections: Connections,
+    /// On the HTTP port of the drop-in, which is probed, and so must not be full when gRPC is.
+    probed_connections: Connections,
 }
 
 impl Server {
@@ -94,8 +99,10 @@ impl Server {
             memory: MemoryStore::new(buckets.max_local_buckets.get(), Clock::Real),
             ledger: Ledger::new(token.is_some(), drop_in.is_some()),
         };
-        let traces = drop_in.as_ref().and_then(|drop_in| drop_in.traces.clone());
-        let traces = traces.or(TraceSettings::from_env()?);
+        let traces = match &drop_in {
+            Some(drop_in) => drop_in.traces.clone(),
+            None => TraceSettings::from_env()?,
+        };
         Ok(Self {
             shared: shared.into(),
             redis: buckets.redis()?.map(Arc::new),
@@ -104,6 +111,7 @@ impl Server {
             traces: traces.map(Traces::start).transpose()?,
             readiness: Readiness::new().await,
             connections: Connections::new(&settings.process),
+            probed_connections: Connections::new(&settings.process),
             settings,
             drop_in,
         })
@@ -112,9 +120,10 @@ impl Server {
     async fn serve(self) -> anyhow::Result<()> {
         let mut signals = Signals::new(self.drop_in.is_some())?;
         let monitoring = Monitoring::start(&self)?;
-        let remote_rules = self.start_sources()?;
+        let sources = threads::for_slow_work("sources")?;
+        let remote_rules = self.start_sources(&sources)?;
         let catalog = self.shared.catalog.clone();
-        let bad_start = tokio::spawn(async move { catalog.keep_current().await });
+        let bad_start = sources.spawn(async move { catalog.keep_current().await });
 
         let running = async {
             self.wait_to_open(remote_rules).await?;
@@ -135,7 +144,7 @@ impl Server {
             tracing::info!("not ready any more; stopping in {delay:?}");
             let _ = tokio::time::timeout(delay, signals.next()).await;
         }
-        self.connections.close().await;
+        tokio::join!(self.connections.close(), self.probed_connections.close());
         if let Some(traces) = self.traces {
             traces.flush().await;
         }
@@ -144,7 +153,7 @@ impl Server {
     }
 
     /// Says whether any source is reached over the network.
-    fn start_sources(&self) -> anyhow::Result<bool> {
+    fn start_sources(&self, thread: &Handle) -> anyhow::Result<bool> {
         let (catalog, interval) = (&self.shared.catalog, self.settings.rules.refresh_interval);
         if let Some(path) = &self.settings.rules.files {
             let convention = if self.drop_in.is_some() {
@@ -153,15 +162,15 @@ impl Server {
                 Convention::Ours
             };
             let files = Files::open(path, convention)?;
-            tokio::spawn(files.watch(catalog.add_source(path.display().to_string()), interval));
+            thread.spawn(files.watch(catalog.add_source(path.display().to_string()), interval));
         }
         if let Some(database) = self.database.clone() {
             let feed = catalog.add_source(database.to_string());
-            tokio::spawn(postgres::watch(database, feed, interval));
+            thread.spawn(postgres::watch(database, feed, interval));
         }
         let xds_server = self.settings.xds.xds_server.as_ref();
         if let Some((xds, server)) = self.settings.xds.read()?.zip(xds_server) {
-            tokio::spawn(xds::watch(
+            thread.spawn(xds::watch(
                 xds,
                 catalog.add_source(format!("xDS at {server}")),
                 interval,
@@ -208,10 +217,14 @@ impl Server {
         let admin = admin::open(self).await?;
         self.announce(&grpc, [("HTTP", &http), ("metrics", &metrics)]);
 
-        workers.serve(grpc, Port::Grpc, tls.clone());
-        if let Some(http) = http {
-            // Envoy Gateway probes envoyproxy/ratelimit's HTTP port in plain text.
-            workers.serve(http, Port::Http, tls.filter(|_| self.drop_in.is_none()));
+        workers.serve(grpc, Port::Grpc, tls.clone(), &self.connections);
+        match (http, &self.drop_in) {
+            (Some(http), None) => workers.serve(http, Port::Http, tls, &self.connections),
+            // Envoy Gateway probes it in plain text.
+            (Some(http), Some(_)) => {
+                workers.serve(http, Port::Http, None, &self.probed_connections)
+            }
+            (None, _) => {}
         }
         // With a cap of their own, probes get through when the decision ports are full.
         if let Some(metrics) = metrics {

@@ -52,7 +52,7 @@ pub struct RuleView {
     pub source: String,
     /// Only rules in Postgres are.
     pub editable: bool,
-    /// `enforce`, `shadow`, `off`, `expired` or `invalid`.
+    /// `enforce`, `shadow`, `off`, `expired` or `invalid`. An override of a rule that is off is too.
     pub state: String,
     /// Why it is invalid.
     pub error: Option<String>,
@@ -254,6 +254,16 @@ impl<'a> Shelf<'a> {
         std::iter::successors(parent(spec), move |child| parent(&child.spec)).take(MAX_CHAIN)
     }
 
+    /// The rule of this domain and name, if it is in Postgres.
+    pub fn editable(&self, key: (&str, &str)) -> Option<&'a RuleSpec> {
+        let accepted: &HashMap<(&str, &str), _> = &self.accepted;
+        accepted
+            .get(&key)
+            .copied()
+            .filter(|d| d.origin == Origin::Postgres)
+            .map(|d| &d.spec)
+    }
+
     pub fn words(&self, spec: &RuleSpec) -> String {
         spec.in_words(self.above(spec).last().map_or(spec, |root| &root.spec))
     }
@@ -271,6 +281,13 @@ impl<'a> Shelf<'a> {
         let state = match rule.mode {
             _ if error.is_some() => "invalid",
             Mode::Enforce | Mode::Shadow if !rule.is_active(Timestamp::now()) => "expired",
+            _ if self
+                .above(&rule)
+                .last()
+                .is_some_and(|root| !root.spec.is_active(Timestamp::now())) =>
+            {
+                "off"
+            }
             mode => mode.as_str(),
         };
         RuleView {

@@ -16,6 +16,8 @@ use crate::source::postgres::Editor;
 const MAX_LISTED_PROBLEMS: usize = 20;
 /// How long an edit waits to see itself served here. It stands either way.
 const CATCH_UP: Duration = Duration::from_secs(3);
+/// An import of this many changes does not wait.
+const BULK: usize = 10_000;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -87,6 +89,13 @@ impl Operations {
         let editor = self.editor(&options).await?;
         self.edit(editor, options, |stored| {
             let current = stored.get(&rule.key()).copied();
+            let has_ended = rule.expires_at.is_some_and(|end| end <= Timestamp::now());
+            if has_ended && current.is_some_and(|current| current.expires_at == rule.expires_at) {
+                let advice = "give it a new end (--expires-in) or none (--unset expires_at)";
+                return Err(Error::Invalid(format!(
+                    "the rule has expired, so this would have no effect; {advice}"
+                )));
+            }
             if current != Some(&rule) {
                 expect_version(rule.key(), current, version.as_deref())?;
             }
@@ -222,7 +231,12 @@ impl Operations {
         if !options.dry_run {
             let author = printable(options.author.as_deref().unwrap_or("admin API"), 200);
             revision = Some(editor.commit(&changes, &author).await?);
-            let _ = tokio::time::timeout(CATCH_UP, self.until_served(&changes[0])).await;
+            let patience = if changes.len() < BULK {
+                CATCH_UP
+            } else {
+                Duration::ZERO
+            };
+            let _ = tokio::time::timeout(patience, self.until_served(&changes[0])).await;
         }
         Ok(Edited {
             revision,

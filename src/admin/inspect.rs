@@ -1,13 +1,11 @@
 //! One caller: why it is limited, and refilling its buckets.
 
-use std::borrow::Cow;
-
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::browse::Shelf;
-use super::{Error, Operations, Result};
+use super::{Error, Operations, Put, Result};
 use crate::bucket::{BucketId, Micros, Role, Wait};
 use crate::limiter::{Call, Descriptor, Verdict};
 use crate::rules::{DEFAULT_DOMAIN, Effect, Entry, Miss, RuleSpec, printable};
@@ -52,7 +50,7 @@ pub struct Applying {
     pub reset_after: Option<f64>,
     /// A rule that would give this caller twice the limit, to edit and save.
     #[serde(rename = "override")]
-    pub raise: Option<RuleSpec>,
+    pub raise: Option<Put>,
 }
 
 /// Give either `call` or `bucket`.
@@ -159,13 +157,16 @@ impl Operations {
             .evaluate(&rules, &call, Access::DryRun)
             .await?;
 
+        let mut common: Vec<_> = call.descriptors()[0].entries.iter().collect();
         let (mut buckets, mut report) = (Vec::new(), Refilled::default());
         let wanted = decision
             .verdicts
             .iter()
             .filter(|v| only.is_none_or(|name| name == v.rule.id.name));
         for (verdict, bucket) in wanted.filter_map(|verdict| Some((verdict, verdict.bucket?))) {
-            if only.is_some() || !callers_own_entries(verdict, &call).is_empty() {
+            let own = callers_own_entries(verdict, &call);
+            if only.is_some() || !own.is_empty() {
+                common.retain(|entry| own.contains(entry));
                 buckets.push(bucket);
                 report.refilled.push(verdict.rule.id.name.clone());
             } else {
@@ -179,6 +180,11 @@ impl Operations {
             (None, 0) => Err(Error::NotFound(
                 "no limit applies to this call; `explain` says why".into(),
             )),
+            // Nothing says whether `user` or `path`, say, is the caller.
+            (None, _) if common.is_empty() => Err(Error::Invalid(format!(
+                "the rules {} count by different entries; name one with --rule, or give only the caller's entries",
+                report.refilled.join(", ")
+            ))),
             _ => Ok((buckets, report)),
         }
     }
@@ -203,7 +209,7 @@ fn applying(verdict: &Verdict, look: &Verdict, call: &Call, shelf: &Shelf) -> Ap
     Applying {
         rule: printable(&rule.id.name, usize::MAX),
         words,
-        raise: raise(verdict, call),
+        raise: raise(verdict, call, shelf),
         verdict: match verdict.effect {
             Effect::Unlimited => "exempts",
             _ if verdict.passes() => "allows",
@@ -235,7 +241,8 @@ fn callers_own_entries<'a>(verdict: &Verdict, call: &'a Call) -> Vec<&'a Entry> 
     entries.iter().filter(is_own).collect()
 }
 
-fn raise(verdict: &Verdict, call: &Call) -> Option<RuleSpec> {
+/// A new override, or else the one that this caller has or had.
+fn raise(verdict: &Verdict, call: &Call, shelf: &Shelf) -> Option<Put> {
     let (Effect::Limit(limit), Role::Enforce) = (verdict.effect, verdict.role) else {
         return None;
     };
@@ -243,32 +250,43 @@ fn raise(verdict: &Verdict, call: &Call) -> Option<RuleSpec> {
         &verdict.rule.definition()?.spec,
         callers_own_entries(verdict, call),
     );
-    let values: Vec<_> = own
-        .iter()
-        .map(|entry| String::from_utf8_lossy(&entry.value))
-        .collect();
-    let term = |(entry, value): (&&Entry, &Cow<str>)| {
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    let term = |entry: &&Entry| {
         format!(
             "{}={}",
-            String::from_utf8_lossy(&entry.key),
-            value.replace('*', "\\*")
+            text(&entry.key),
+            text(&entry.value).replace('*', "\\*")
         )
     };
-    // An override takes the terms of its chain's root, but not those of the rules in between.
-    let kept = old
-        .terms
-        .iter()
-        .filter(|_| old.overrides.is_some())
-        .cloned();
-    let mut terms: Vec<_> = kept.chain(own.iter().zip(&values).map(term)).collect();
-    terms.dedup();
-    (!own.is_empty()).then(|| RuleSpec {
-        name: RuleSpec::name_from(&format!("{}-{}", old.name, values.join("-"))),
-        overrides: Some(old.name.clone()),
-        terms,
+    let mut terms: Vec<_> = (!own.is_empty()).then(|| own.iter().map(term).collect())?;
+
+    let mut rule = RuleSpec {
         rate: Some(2 * limit.rate()),
         burst: old.burst.map(|burst| 2 * burst),
-        expires_at: None,
         ..old.clone()
+    };
+    if old.overrides.is_some() {
+        terms.retain(|term| !old.terms.contains(term));
+        if let (true, Some(version)) = (
+            terms.is_empty(),
+            shelf.editable(old.key()).map(RuleSpec::version),
+        ) {
+            return Some(Put {
+                rule,
+                version: Some(version),
+            });
+        }
+        // An override takes the terms of its chain's root, but not those of the rules in between.
+        terms.extend_from_slice(&old.terms);
+    }
+    let values: Vec<_> = own.iter().map(|entry| text(&entry.value)).collect();
+    rule.name = RuleSpec::name_from(&format!("{}-{}", old.name, values.join("-")));
+    (rule.overrides, rule.terms) = (Some(old.name.clone()), terms);
+    let earlier = shelf
+        .editable(rule.key())
+        .filter(|earlier| earlier.terms == rule.terms);
+    Some(Put {
+        version: earlier.map(RuleSpec::version),
+        rule,
     })
 }

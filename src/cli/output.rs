@@ -49,7 +49,7 @@ pub fn table<const N: usize>(
         .flush()
 }
 
-/// As after `| head`, which is no error.
+/// As after `| head`, which needs no message.
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error
         .downcast_ref::<io::Error>()

@@ -24,8 +24,8 @@ Examples:
 pub struct Set {
     #[command(flatten)]
     rule: Name,
-    /// Its terms, which replace all that it had; may be repeated
-    #[arg(long = "match", value_name = "TERM", num_args = 0..)]
+    /// Its terms, which replace all that it had; may be repeated. [] matches every call
+    #[arg(long = "match", value_name = "TERM", num_args = 1..)]
     terms: Option<Vec<String>>,
     /// Tokens added each period; 0 is a block
     #[arg(long, value_name = "N", conflicts_with = "unlimited")]
@@ -42,8 +42,8 @@ pub struct Set {
     /// token_bucket, fixed_window or sliding_window
     #[arg(long)]
     algorithm: Option<Algorithm>,
-    /// The entry keys whose values get a bucket each; with none, one bucket for all
-    #[arg(long, value_name = "KEY", num_args = 0.., value_delimiter = ',')]
+    /// The entry keys whose values get a bucket each; [] is one bucket for all
+    #[arg(long, value_name = "KEY", num_args = 1.., value_delimiter = ',')]
     per: Option<Vec<String>>,
     /// The rule whose place this one takes
     #[arg(long, value_name = "NAME")]
@@ -111,9 +111,15 @@ impl Set {
             }
             Err(error) => return Err(error),
         };
+        // The fields that are not given come from what was just read.
+        let is_as_seen = self.if_version.is_none() || self.if_version == version;
+        ensure!(
+            is_as_seen,
+            "someone has changed the rule since you read it; read it again"
+        );
         let put = Put {
             rule: self.applied_to(current)?,
-            version: self.if_version.clone().or(version),
+            version,
         };
         let request = Request::new(Method::PUT, "rule", &self.edit.query()).body(&put)?;
         client.show(request, print_edit).await.map(drop)
@@ -135,13 +141,13 @@ impl Set {
             domain: Some(self.rule.domain.clone()),
             name: self.rule.name.clone(),
             overrides: self.overrides.clone().or(old.overrides),
-            terms: self.terms.clone().unwrap_or(old.terms),
+            terms: list(&self.terms).unwrap_or(old.terms),
             rate: limited(self.rate.or(old.rate)),
             period: self.period.or(old.period),
             burst: limited(self.burst.or(old.burst)),
             cost: self.cost.or(old.cost),
             algorithm: self.algorithm.or(old.algorithm),
-            per: self.per.clone().or(old.per),
+            per: list(&self.per).or(old.per),
             mode: self.mode.unwrap_or(old.mode),
             unlimited: self.unlimited || (old.unlimited && self.rate.is_none()),
             overdraft: self.overdraft.or(old.overdraft),
@@ -149,4 +155,11 @@ impl Set {
             expires_at: expires_at.or(self.expires_at).or(old.expires_at),
         })
     }
+}
+
+/// An empty list must be spelt out, so that an unset shell variable cannot make one.
+fn list(items: &Option<Vec<String>>) -> Option<Vec<String>> {
+    items
+        .clone()
+        .map(|items| if items == ["[]"] { Vec::new() } else { items })
 }

@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use crate::rules::{DEFAULT_DOMAIN, Effect, Entry};
 
-pub const MAX_DESCRIPTORS: usize = 1024;
-pub const MAX_ENTRIES: usize = 64;
+const MAX_DESCRIPTORS: usize = 1024;
+const MAX_ENTRIES: usize = 64;
+const MAX_DOMAIN_BYTES: usize = 1024;
 const MAX_MARGIN: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug)]
@@ -33,6 +34,8 @@ pub struct Descriptor {
 pub enum BadCall {
     #[error("`{0}` must not be empty")]
     Empty(&'static str),
+    #[error("`domain` may have {MAX_DOMAIN_BYTES} bytes at most")]
+    LongDomain,
     #[error("`descriptors` may have {MAX_DESCRIPTORS} items at most")]
     TooManyDescriptors,
     #[error("`descriptors[{0}].entries` may have {MAX_ENTRIES} items at most")]
@@ -43,23 +46,44 @@ pub enum BadCall {
     ReservedAttribute,
 }
 
+/// An API may make these checks early too, before it decodes a large message.
+impl BadCall {
+    pub fn check_descriptors(count: usize) -> Result<(), Self> {
+        match count {
+            0 => Err(Self::Empty("descriptors")),
+            1..=MAX_DESCRIPTORS => Ok(()),
+            _ => Err(Self::TooManyDescriptors),
+        }
+    }
+
+    /// One count for each descriptor.
+    pub fn check_entries(mut counts: impl Iterator<Item = usize>) -> Result<(), Self> {
+        counts
+            .position(|count| count > MAX_ENTRIES)
+            .map_or(Ok(()), |at| Err(Self::TooManyEntries(at)))
+    }
+
+    pub fn check_attributes(count: usize) -> Result<(), Self> {
+        if count > MAX_ENTRIES - 2 {
+            Err(Self::TooManyAttributes)
+        } else {
+            Ok(())
+        }
+    }
+}
+
 impl Call {
     /// A call as Envoy makes it.
     pub fn new(domain: String, descriptors: Vec<Descriptor>) -> Result<Self, BadCall> {
         if domain.is_empty() {
             return Err(BadCall::Empty("domain"));
         }
-        match descriptors.len() {
-            0 => return Err(BadCall::Empty("descriptors")),
-            1..=MAX_DESCRIPTORS => {}
-            _ => return Err(BadCall::TooManyDescriptors),
+        // It goes into the name of each descriptor's bucket.
+        if domain.len() > MAX_DOMAIN_BYTES {
+            return Err(BadCall::LongDomain);
         }
-        if let Some(at) = descriptors
-            .iter()
-            .position(|d| d.entries.len() > MAX_ENTRIES)
-        {
-            return Err(BadCall::TooManyEntries(at));
-        }
+        BadCall::check_descriptors(descriptors.len())?;
+        BadCall::check_entries(descriptors.iter().map(|d| d.entries.len()))?;
         Ok(Self {
             domain,
             descriptors,
@@ -80,9 +104,7 @@ impl Call {
         if route.is_empty() {
             return Err(BadCall::Empty("route"));
         }
-        if entries.len() > MAX_ENTRIES - 2 {
-            return Err(BadCall::TooManyAttributes);
-        }
+        BadCall::check_attributes(entries.len())?;
         if entries.iter().any(|e| e.key == b"route" || e.key == b"key") {
             return Err(BadCall::ReservedAttribute);
         }

@@ -1,26 +1,8 @@
 //! One rule, before and after an edit.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use super::RuleSpec;
-
-/// The order in which people write the fields.
-const FIELDS: [&str; 13] = [
-    "overrides",
-    "match",
-    "rate",
-    "period",
-    "burst",
-    "cost",
-    "algorithm",
-    "per",
-    "mode",
-    "unlimited",
-    "overdraft",
-    "on_failure",
-    "expires_at",
-];
+use super::{Mode, RuleSpec};
 
 #[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Change {
@@ -43,12 +25,18 @@ impl Change {
             .filter(|_| before != after)?
             .key();
         let [old, new] =
-            [&before, &after].map(|spec| serde_json::to_value(spec).unwrap_or_default());
-        let differing = FIELDS.into_iter().filter(|field| old[field] != new[field]);
-        let parts = differing.map(|field| match (&before, &after) {
-            (None, _) => format!("{field}: {}", plain(&new[field])),
-            (_, None) => format!("{field}: {}", plain(&old[field])),
-            _ => format!("{field}: {} → {}", plain(&old[field]), plain(&new[field])),
+            [&before, &after].map(|spec| spec.as_ref().map_or_else(Default::default, values));
+        let differing = FIELDS
+            .into_iter()
+            .zip(old.into_iter().zip(new))
+            .filter(|(_, (old, new))| old != new);
+        let parts = differing.map(|(field, (old, new))| {
+            let [old, new] = [&old, &new].map(|value| value.as_deref().unwrap_or("(default)"));
+            match (&before, &after) {
+                (None, _) => format!("{field}: {new}"),
+                (_, None) => format!("{field}: {old}"),
+                _ => format!("{field}: {old} → {new}"),
+            }
         });
         Some(Self {
             domain: domain.to_owned(),
@@ -64,14 +52,32 @@ impl Change {
     }
 }
 
-fn plain(value: &Value) -> String {
-    match value {
-        Value::Null => "(default)".to_owned(),
-        Value::String(text) => text.clone(),
-        Value::Array(items) => format!(
-            "[{}]",
-            items.iter().map(plain).collect::<Vec<_>>().join(", ")
-        ),
-        other => other.to_string(),
+/// In the order in which people write them.
+#[rustfmt::skip]
+const FIELDS: [&str; 13] = [
+    "overrides", "match", "rate", "period", "burst", "cost", "algorithm", "per", "mode",
+    "unlimited", "overdraft", "on_failure", "expires_at",
+];
+
+/// One for each of [`FIELDS`].
+fn values(spec: &RuleSpec) -> [Option<String>; 13] {
+    fn text(value: Option<impl ToString>) -> Option<String> {
+        value.map(|value| value.to_string())
     }
+    let list = |items: &Vec<String>| format!("[{}]", items.join(", "));
+    [
+        spec.overrides.clone(),
+        Some(list(&spec.terms)),
+        text(spec.rate),
+        text(spec.period),
+        text(spec.burst),
+        text(spec.cost),
+        text(spec.algorithm),
+        spec.per.as_ref().map(list),
+        text((spec.mode != Mode::Enforce).then_some(spec.mode)),
+        text(spec.unlimited.then_some(true)),
+        text(spec.overdraft),
+        text(spec.on_failure),
+        text(spec.expires_at),
+    ]
 }

@@ -2,9 +2,11 @@
 
 use std::cmp::Reverse;
 
+use foldhash::HashSet;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::term::Test;
 use super::{Entry, Mode, Rule, RuleSet, RuleSpec, Term, printable};
 
 const MAX_MISSES: usize = 8;
@@ -37,9 +39,14 @@ impl RuleSet {
             .and_then(|tree| tree.why_no_limit(entries));
         misses.extend(in_tree.map(|why| miss((domain, "(descriptors)"), why)));
 
+        let active: HashSet<_> = self
+            .active()
+            .iter()
+            .map(|rule| (&*rule.id.domain, &*rule.id.name))
+            .collect();
         let would_match = |spec: &&RuleSpec| {
             let holds = |text: &String| text.parse().is_ok_and(|term: Term| term.holds(entries));
-            spec.domain() == domain && !spec.is_active(now) && spec.terms.iter().all(holds)
+            spec.domain() == domain && !active.contains(&spec.key()) && spec.terms.iter().all(holds)
         };
         for spec in self
             .accepted()
@@ -48,10 +55,10 @@ impl RuleSet {
             .filter(would_match)
             .take(MAX_MISSES)
         {
-            let why = if spec.mode == Mode::Off {
-                "it is switched off"
-            } else {
-                "it has expired"
+            let why = match spec.mode {
+                Mode::Off => "it is switched off",
+                _ if !spec.is_active(now) => "it has expired",
+                _ => "the rule that it overrides is off, or has expired",
             };
             misses.push(miss(spec.key(), why.to_owned()));
         }
@@ -72,34 +79,50 @@ impl RuleSet {
 
     /// Rules that do not match, by how little is wrong and then by how much is right.
     fn nearest(&self, domain: &str, entries: &[Entry]) -> Vec<&Rule> {
-        let distance = |rule: &Rule| {
+        let distance = |rule: &Rule, holds: &dyn Fn(&Term) -> bool| {
+            let is_given = |term: &Term| {
+                entries
+                    .iter()
+                    .any(|entry| entry.key.eq_ignore_ascii_case(term.key().as_bytes()))
+            };
             let (mut wrong, mut right) = (0, 0);
             for term in rule.terms() {
-                let near = entries
-                    .iter()
-                    .any(|entry| entry.key.eq_ignore_ascii_case(term.key().as_bytes()));
-                match term.holds(entries) {
+                match holds(term) {
                     true => right += 1,
-                    false => wrong += if near { 2 } else { 3 },
+                    false => wrong += if is_given(term) { 2 } else { 3 },
                 }
             }
-            match (rule.id.domain == domain, wrong, right) {
-                (true, 1.., _) => Some((wrong, Reverse(right))),
-                (false, 0, 1..) => Some((1, Reverse(right))),
-                _ => None,
-            }
+            (wrong, Reverse(right))
         };
-        let scored = self
+        let least = |mut rules: Vec<_>, count, holds: &dyn Fn(&Term) -> bool| {
+            rules.sort_by_cached_key(|rule: &&Rule| distance(rule, holds));
+            rules.truncate(count);
+            rules
+        };
+        // Testing a pattern on its own means compiling it, so that is left for the last few.
+        let matching: HashSet<_> = self
+            .matching(domain, entries)
+            .iter()
+            .map(|rule| &rule.id)
+            .collect();
+        let here = self
             .active()
             .iter()
-            .filter_map(|rule| Some((distance(rule)?, rule)));
-        let mut scored: Vec<_> = scored.collect();
-        scored.sort_by_key(|(distance, _)| *distance);
-        scored
-            .into_iter()
-            .take(MAX_MISSES)
-            .map(|(_, rule)| rule)
-            .collect()
+            .filter(|rule| rule.id.domain == domain && !matching.contains(&rule.id));
+        let near = least(here.collect(), 8 * MAX_MISSES, &|term| {
+            !matches!(term.test, Test::Like(_)) && term.holds(entries)
+        });
+
+        let elsewhere = self
+            .domains()
+            .filter(|other| *other != domain)
+            .flat_map(|other| self.matching(other, entries));
+        let elsewhere = elsewhere
+            .filter(|rule| rule.terms().next().is_some())
+            .take(MAX_MISSES);
+        least(elsewhere.chain(near).collect(), MAX_MISSES, &|term| {
+            term.holds(entries)
+        })
     }
 }
 

@@ -68,6 +68,11 @@ impl RuleSet {
         self.trees.get(domain).map(Arc::as_ref)
     }
 
+    /// Those of the active rules.
+    pub(super) fn domains(&self) -> impl Iterator<Item = &str> {
+        self.domains.keys().map(String::as_str)
+    }
+
     pub fn has_domain(&self, domain: &str) -> bool {
         self.domains.contains_key(domain) || self.trees.contains_key(domain)
     }

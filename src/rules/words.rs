@@ -9,12 +9,14 @@ use crate::bucket::{Algorithm, Period};
 impl RuleSpec {
     /// `root` is the rule at the root of its chain of overrides, or else the rule itself.
     pub fn in_words(&self, root: &Self) -> String {
-        let mut words = match self.rate {
-            _ if self.unlimited => "No limit".to_owned(),
+        let (mut words, apart) = match self.rate {
+            _ if self.unlimited => ("No limit".to_owned(), Vec::new()),
             Some(rate @ 1..) if self.burst != Some(0) => self.limit_in_words(rate, root),
-            _ => "Blocks every call".to_owned(),
+            _ => ("Blocks every call".to_owned(), Vec::new()),
         };
-        let conditions: Vec<_> = terms(self).filter_map(|term| term.condition()).collect();
+        let conditions: Vec<_> = terms(self)
+            .filter_map(|term| term.condition(&apart))
+            .collect();
         if !conditions.is_empty() {
             let _ = write!(words, " where {}", conditions.join(" and "));
         }
@@ -32,7 +34,8 @@ impl RuleSpec {
             }
     }
 
-    fn limit_in_words(&self, rate: u64, root: &Self) -> String {
+    /// With the keys that it says get a bucket each.
+    fn limit_in_words(&self, rate: u64, root: &Self) -> (String, Vec<String>) {
         let period = self.period.or(root.period).unwrap_or(Period::SECOND);
         let cost = self.cost.or(root.cost).unwrap_or(1);
         let unit = if cost == 1 { "call" } else { "token" };
@@ -71,11 +74,12 @@ impl RuleSpec {
         per.dedup();
         let has_callers = !per.is_empty();
         per.retain(|key| !pinned.iter().any(|term| term.key() == key));
-        match per.as_slice() {
+        let words = match per.as_slice() {
             [] if has_callers => words + " in all",
             [] => words + " for all callers together",
             keys => format!("{words} for each {}", keys.join(" and ")),
-        }
+        };
+        (words, per)
     }
 }
 
@@ -84,10 +88,11 @@ fn terms(spec: &RuleSpec) -> impl Iterator<Item = Term> {
 }
 
 impl Term {
-    fn condition(&self) -> Option<String> {
+    fn condition(&self, already_named: &[String]) -> Option<String> {
         let key = self.key();
         Some(match &self.test {
-            Test::Present => return None,
+            Test::Present if already_named.iter().any(|named| named == key) => return None,
+            Test::Present => format!("{key} is present"),
             Test::Exact(value) => format!("{key} is {value}"),
             Test::Within(range) => format!("{key} is in {range}"),
             Test::Like(pattern) => format!("{key} matches {}", &pattern.text()[1..]),

@@ -11,8 +11,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use super::connection::Connections;
 use super::listener::{Address, Listener};
 use super::tls::Tls;
-use super::worker::start_thread;
-use super::{Secret, Server, ratelimit};
+use super::{Secret, Server, ratelimit, threads};
 use crate::admin::{self, Operations, Replica, Token};
 
 #[derive(clap::Args, Clone, Debug)]
@@ -101,7 +100,7 @@ pub(super) async fn open(server: &Server) -> anyhow::Result<Option<AdminPort>> {
 impl AdminPort {
     /// Serves on a thread of its own, where a large edit holds up neither decisions nor probes.
     pub fn serve(self, server: &Server) -> anyhow::Result<()> {
-        let thread = start_thread("admin".into())?;
+        let thread = threads::for_slow_work("admin")?;
         let _on_that_thread = thread.enter();
         let catalog = &server.shared.catalog;
         let mut router = Router::new();

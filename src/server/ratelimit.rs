@@ -9,7 +9,7 @@ use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::any;
 
-pub use self::variables::translate;
+pub use self::variables::{is_asked_for, translate};
 use super::monitoring::Readiness;
 use super::traces::TraceSettings;
 use crate::bucket::Role;

@@ -42,22 +42,24 @@ pub struct TlsSettings {
     pub tls_key: Option<PathBuf>,
 
     /// On those ports, admit only clients with a certificate from this CA
-    #[arg(
-        long,
-        env = "RATEGATE_TLS_CLIENT_CA",
-        value_name = "PEM",
-        requires = "tls_cert"
-    )]
+    #[arg(long, env = "RATEGATE_TLS_CLIENT_CA", value_name = "PEM")]
     pub tls_client_ca: Option<PathBuf>,
 
     /// Of those clients, admit only the ones whose certificate has this name
     #[arg(long, env = "RATEGATE_TLS_CLIENT_NAME", value_name = "NAME")]
-    #[arg(requires = "tls_client_ca", value_parser = |name: &str| ServerName::try_from(name.to_owned()))]
+    #[arg(value_parser = |name: &str| ServerName::try_from(name.to_owned()))]
     pub tls_client_name: Option<ServerName<'static>>,
 }
 
 impl TlsSettings {
     pub(super) fn decision_ports(&self) -> anyhow::Result<Option<Tls>> {
+        // Not left to clap, for which the values that the drop-in supplies do not count.
+        let (has_cert, has_ca) = (self.tls_cert.is_some(), self.tls_client_ca.is_some());
+        anyhow::ensure!(has_cert || !has_ca, "--tls-client-ca needs --tls-cert");
+        anyhow::ensure!(
+            has_ca || self.tls_client_name.is_none(),
+            "--tls-client-name needs --tls-client-ca"
+        );
         let files = self.tls_cert.clone().zip(self.tls_key.clone());
         let start = |(cert, key)| Tls::start(cert, key, self.tls_client_ca.clone());
         let (tls, client_name) = (files.map(start).transpose()?, self.tls_client_name.clone());

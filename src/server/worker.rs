@@ -6,13 +6,13 @@
 use std::sync::Arc;
 
 use hyper_util::service::TowerToHyperService;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Handle;
 
-use super::Server;
 use super::connection::{Connection, Connections, Protocol};
 use super::listener::Listener;
 use super::tls::Tls;
 use super::traces::Traces;
+use super::{Server, threads};
 use crate::api::grpc::Grpc;
 use crate::api::{Api, Budget, http};
 
@@ -24,7 +24,6 @@ pub(super) enum Port {
 
 pub(super) struct Workers {
     workers: Arc<[Worker]>,
-    connections: Connections,
 }
 
 struct Worker {
@@ -33,16 +32,6 @@ struct Worker {
     http: TowerToHyperService<axum::Router>,
     /// Each of the worker's connections holds a clone.
     load: Arc<()>,
-}
-
-/// Starts a thread that runs whatever is spawned on the handle.
-pub(super) fn start_thread(name: String) -> std::io::Result<Handle> {
-    let runtime = Builder::new_current_thread().enable_all().build()?;
-    let handle = runtime.handle().clone();
-    std::thread::Builder::new()
-        .name(name)
-        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
-    Ok(handle)
 }
 
 impl Workers {
@@ -56,14 +45,19 @@ impl Workers {
         let start = |number| Worker::start(server, number);
         Ok(Self {
             workers: (0..count).map(start).collect::<Result<_, _>>()?,
-            connections: server.connections.clone(),
         })
     }
 
     /// Deals each connection to the worker that has the fewest.
-    pub fn serve(&self, listener: Listener, port: Port, tls: Option<Tls>) {
+    pub fn serve(
+        &self,
+        listener: Listener,
+        port: Port,
+        tls: Option<Tls>,
+        connections: &Connections,
+    ) {
         let workers = self.workers.clone();
-        self.connections.accept(listener, tls, move |connection| {
+        connections.accept(listener, tls, move |connection| {
             if let Some(worker) = workers.iter().min_by_key(|w| Arc::strong_count(&w.load)) {
                 worker.serve(connection, port);
             }
@@ -73,7 +67,7 @@ impl Workers {
 
 impl Worker {
     fn start(server: &Server, number: usize) -> anyhow::Result<Self> {
-        let runtime = start_thread(format!("worker-{number}"))?;
+        let runtime = threads::for_decisions(format!("worker-{number}"))?;
         let _on_the_worker = runtime.enter();
         let api = Arc::new(Api {
             limiter: server.limiter()?,
@@ -84,6 +78,10 @@ impl Worker {
         });
         let mut router = http::router(api.clone());
         if let Some(drop_in) = &server.drop_in {
+            // That port is plain text, and must not be a way round mutual TLS.
+            if server.settings.tls.tls_client_ca.is_some() {
+                router = axum::Router::new();
+            }
             let (catalog, redis) = (server.shared.catalog.clone(), server.redis.clone());
             router = router.merge(drop_in.healthcheck(server.readiness.clone(), catalog, redis));
         }

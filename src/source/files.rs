@@ -149,7 +149,7 @@ fn list(root: &Path, convention: Convention) -> io::Result<Vec<Arc<Path>>> {
             Err(error) => match error.path() {
                 // Such as an editor's lock, which is a link to nowhere.
                 Some(path) if is_hidden(path) || path.ends_with("lost+found") => {}
-                Some(path) if is_yaml(path) => paths.push(path.into()),
+                Some(path) if is_yaml(path) && !path.is_dir() => paths.push(path.into()),
                 _ => return Err(error.into()),
             },
         }

@@ -20,8 +20,9 @@ use crate::rules::tree::build_all;
 
 const MAX_RESPONSE_BYTES: usize = 64 * 1024 * 1024;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// By TCP, because a Go server closes the connection of a client that pings often.
 const KEEPALIVE: Duration = Duration::from_secs(15);
+/// Finds a server that is frozen. One in Go closes the connection on pings under five minutes apart.
+const PING_INTERVAL: Duration = Duration::from_secs(330);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
@@ -40,6 +41,7 @@ pub async fn watch(xds: Xds, feed: Feed, interval: Duration) {
         interval,
         pause: FIRST_PAUSE,
         accepted: String::new(),
+        is_current: false,
         applied: None,
     };
     loop {
@@ -58,6 +60,8 @@ struct Client {
     pause: Duration,
     /// The version of the latest valid response on this stream.
     accepted: String,
+    /// This stream has brought limits, and its latest response could be read.
+    is_current: bool,
     applied: Option<Vec<prost_types::Any>>,
 }
 
@@ -65,12 +69,14 @@ impl Client {
     async fn follow(&mut self) -> anyhow::Result<Infallible> {
         // With no version, the server answers at once, which proves that it can be read again.
         self.accepted.clear();
+        self.is_current = false;
         let (requests, mut outbox) = mpsc::channel(1);
         requests.send(self.request(String::new(), None)).await?;
         let outbox = stream::poll_fn(move |context| outbox.poll_recv(context));
         let call = Request::from_parts(self.xds.headers.clone(), Extensions::new(), outbox);
 
         let endpoint = (self.xds.endpoint)()?
+            .http2_keep_alive_interval(PING_INTERVAL)
             .tcp_keepalive(Some(KEEPALIVE))
             .tcp_keepalive_interval(Some(KEEPALIVE / 3))
             .tcp_keepalive_retries(Some(3));
@@ -85,7 +91,9 @@ impl Client {
         loop {
             let Ok(response) = timeout(self.interval, responses.message()).await else {
                 // The server would have said if anything had changed.
-                self.feed.unchanged();
+                if self.is_current {
+                    self.feed.unchanged();
+                }
                 continue;
             };
             let response = response?.context("the server ended the stream")?;
@@ -103,6 +111,7 @@ impl Client {
 
     /// Valid domains apply even when others make this a refusal.
     fn apply(&mut self, response: &DiscoveryResponse) -> Result<(), String> {
+        self.is_current = false;
         let trees = response.resources.iter().map(resource::read);
         let trees: Vec<_> = trees
             .collect::<Result<_, _>>()
@@ -115,6 +124,7 @@ impl Client {
                 ..Contribution::default()
             });
         }
+        self.is_current = true;
         self.feed.unchanged();
         errors
             .first()

@@ -131,7 +131,10 @@ pub fn parse(
             return Err(empty());
         }
         if let Some(descriptors) = descriptors {
-            let (domain, origin) = (domain.clone().unwrap_or_default(), origin(1));
+            // Were this left to the tree, the file's last good limits would go with their domain.
+            let no_domain = || FileError::new(path, None, "`domain` must not be empty");
+            let domain = domain.clone().filter(|domain| !domain.is_empty());
+            let (domain, origin) = (domain.ok_or_else(no_domain)?, origin(1));
             all.trees.push(Arc::new(TreeSpec {
                 domain,
                 descriptors,

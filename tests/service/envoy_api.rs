@@ -201,6 +201,7 @@ async fn a_malformed_call_is_told_its_field_and_one_at_the_limits_is_served() {
     let entries = |count| vec!["user=ann"; count].join(",");
     for (bad, field) in [
         (request("", &["user=ann"]), "`domain`"),
+        (request(&"d".repeat(1025), &["user=ann"]), "`domain`"),
         (request("shop", &[]), "`descriptors`"),
         (request("shop", &["user=ann"; 1025]), "`descriptors`"),
         (

@@ -88,6 +88,36 @@ async fn a_body_past_the_limit_is_refused_by_name() {
 }
 
 #[tokio::test]
+async fn a_message_of_a_million_empty_items_is_refused_before_it_is_decoded() {
+    let server = Rategate::builder().args(["--envoy-metadata"]).start().await;
+    let mut many = crate::support::request("d", &["k=v"]);
+    many.descriptors.resize(1_000_000, Default::default());
+    assert_eq!(
+        server.grpc.envoy(many).await.unwrap_err().code(),
+        Code::InvalidArgument
+    );
+    let body = format!(
+        r#"{{"domain": "d", "descriptors": [{{"entries": [{}{{}}]}}]}}"#,
+        "{},".repeat(1_000_000)
+    );
+    let request = http()
+        .build()
+        .unwrap()
+        .post(format!("http://{}/json", server.http_addr));
+    assert_eq!(request.body(body).send().await.unwrap().status(), 400);
+
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.pid())).unwrap();
+    let peak = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:"))
+        .unwrap();
+    assert!(
+        peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 120_000,
+        "{peak}"
+    );
+}
+
+#[tokio::test]
 async fn a_full_queue_gets_the_failure_policy_and_no_error() {
     let redis = Redis::start().await;
     let settings = Rategate::builder()

@@ -73,6 +73,10 @@ impl Setup {
     fn spawn(self) -> DropIn {
         let mut command = without_settings(&self.root.path().join("ratelimit"));
         command.envs(&self.variables);
+        self.spawn_as(command)
+    }
+
+    fn spawn_as(self, command: std::process::Command) -> DropIn {
         DropIn {
             process: Process::spawn(command),
             grpc: Grpc::new(&self.addr("GRPC_PORT")),

@@ -36,7 +36,8 @@ impl Pki {
         let names = [name, "localhost", "127.0.0.1"].map(String::from);
         let mut params = CertificateParams::new(names).unwrap();
         params.distinguished_name.push(DnType::CommonName, name);
-        let key = KeyPair::generate().unwrap();
+        // By default Envoy takes no other curve.
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         let cert = params.signed_by(&key, &self.issuer).unwrap();
         Identity {
             cert: save(&self.dir, &format!("{name}.crt"), &cert.pem()),

@@ -29,7 +29,8 @@ function ranking({ rule }, title, callers) {
   return h("div", {}, h("h3", {}, title), table(columns, callers, "Nobody."));
 }
 
-function explainLink({ domain, entries, by_route_and_key }, text) {
+function explainLink({ domain, entries, by_route_and_key, exact }, text) {
+  if (!exact) return h("code", { title: "Shortened or escaped, so it cannot be explained from here" }, text);
   const [route, key] = by_route_and_key ? entries.map((entry) => entry.slice(entry.indexOf("=") + 1)) : [];
   const query = { domain, route, key, entries: entries.slice(by_route_and_key ? 2 : 0).join("\n") };
   return h("a", { href: link("explain", query), title: "Explain" }, h("code", {}, text));
@@ -69,7 +70,7 @@ export function explain(query) {
 function explanation(call, { allowed, degraded, applying, misses }, { editable }, refresh) {
   const who = [call.route, call.key, ...call.entries].filter(Boolean).join(" ");
   const actions = ({ rule, remaining, limit, override }) => [
-    editable && override && button("Raise", () => openForm(override, null, refresh), { "aria-label": `Raise ${rule}` }),
+    editable && override && button("Raise", () => openForm(override.rule, override.version, refresh), { "aria-label": `Raise ${rule}` }),
     remaining < limit && button("Reset", () => confirmReset(who, rule, { call, rule }, refresh), { "aria-label": `Reset ${rule}` }),
   ];
   const columns = [

@@ -20,7 +20,7 @@ export function openForm(rule, version, onSaved) {
       text("Name", "name", { readonly: version != null, required: true, autofocus: !rule.name }),
       text("Domain", "domain", { readonly: version != null, placeholder: "default" }),
       text("Overrides", "overrides", { placeholder: "no other rule" }),
-      field("Match, one term a line", "match", { wide: true, rows: 3, placeholder: "route=orders\nkey" }, "textarea", rule.match?.join("\n")),
+      field("Match, one term a line", "match", { wide: true, rows: 3, placeholder: "route=orders\nkey" }, "textarea", rule.match && (rule.match.join("\n") || "[]")),
     ),
     fields(
       text("Rate", "rate", { inputmode: "numeric", placeholder: "0 blocks", autofocus: Boolean(rule.name) }),
@@ -63,12 +63,14 @@ export function openForm(rule, version, onSaved) {
 
 function read(form, old) {
   const value = (name) => form.elements[name].value.trim();
-  const rule = { name: "", match: lines(value("match")) };
+  // An empty list must be spelt out: a blank match must not mean every call.
+  const list = (name) => (value(name) === "[]" ? [] : value(name) ? lines(value(name)) : null);
+  const rule = { name: "", match: list("match") };
   for (const name of TEXTS.filter(value)) rule[name] = value(name);
   // What is no whole number goes as it is, for the service to refuse by name.
   for (const name of NUMBERS.filter(value)) rule[name] = /^\d+$/.test(value(name)) ? Number(value(name)) : value(name);
   for (const name of ["unlimited", "overdraft"].filter(value)) rule[name] = value(name) === "true";
-  if (value("per")) rule.per = value("per") === "[]" ? [] : lines(value("per"));
+  rule.per = list("per");
   if (value("ends") === "kept") rule.expires_at = old.expires_at;
   else if (value("ends")) rule.expires_at = new Date(Math.round(Date.now() / 1000 + value("ends") * 60) * 1000).toISOString();
   return rule;

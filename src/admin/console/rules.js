@@ -59,6 +59,6 @@ function limit({ words, error, editable, source }) {
 }
 
 function denials({ denied, shadow_denied }) {
-  if (shadow_denied > 0) return h("span", { class: "info", title: "It would have denied these" }, number(shadow_denied));
-  return h("span", { class: denied > 0 && "bad" }, number(denied));
+  const real = h("span", { class: denied > 0 && "bad" }, number(denied));
+  return [real, shadow_denied > 0 && h("div", { class: "info" }, `${number(shadow_denied)} in shadow`)];
 }

@@ -46,6 +46,7 @@ pub(in crate::limiter) struct Unmatched {
 pub struct Sample {
     lines: String,
     by_route_and_key: bool,
+    exact: bool,
 }
 
 /// One call's descriptor, cut short if it was long.
@@ -56,6 +57,8 @@ pub struct Example {
     pub entries: Vec<String>,
     /// It was a backend's call, so the entries start with its route and its key.
     pub by_route_and_key: bool,
+    /// Nothing was cut or escaped, so it can be passed to `explain`.
+    pub exact: bool,
 }
 
 impl Sample {
@@ -66,9 +69,13 @@ impl Sample {
         push_entries(
             &mut lines,
             '\n',
-            entries.map(|entry| (&*entry.key, &*entry.value)),
+            entries.clone().map(|entry| (&*entry.key, &*entry.value)),
         );
+        let length: usize = entries
+            .map(|entry| entry.key.len() + entry.value.len() + 2)
+            .sum();
         Self {
+            exact: lines.len() == call.domain.len() + length && !lines.contains('…'),
             lines,
             by_route_and_key: call.by_route_and_key,
         }
@@ -92,6 +99,7 @@ impl Sample {
             domain: lines.next().unwrap_or_default(),
             entries: lines.collect(),
             by_route_and_key: self.by_route_and_key,
+            exact: self.exact,
         }
     }
 }

@@ -38,16 +38,21 @@ impl Tree {
             .map(|place| place.unique_name(&mut taken))
             .collect();
 
-        // Only nodes that are reached by the same keys can hide each other.
-        let mut rivals = HashMap::<Vec<&str>, Vec<usize>>::default();
-        let is_open = |place: &Place| place.steps.iter().any(Step::is_open);
+        // A node can hide only one that is reached by the same keys, and by the same values as far
+        // as that one's are exact.
+        let mut rivals = HashMap::<_, Vec<usize>>::default();
         for (at, place) in places.iter().enumerate() {
-            if place.rule.is_some() && is_open(place) {
-                rivals.entry(place.keys()).or_default().push(at);
+            if let (Some(_), Some(depth)) = (place.rule, place.steps.iter().position(Step::is_open))
+            {
+                rivals
+                    .entry((place.keys(), place.values_above(depth)))
+                    .or_default()
+                    .push(at);
             }
         }
         let convert = |(at, place): (usize, &Place)| {
-            let wider = rivals.get(&place.keys()).into_iter().flatten();
+            let at_depth = |depth| rivals.get(&(place.keys(), place.values_above(depth)));
+            let wider = (0..place.steps.len()).filter_map(at_depth).flatten();
             let wider = wider.filter(|&&other| places[other].is_wider_than(place));
             let wider: Vec<_> = wider
                 .map(|&other| (&names[other], &places[other]))
@@ -91,13 +96,22 @@ impl Step {
 
     fn takes(&self, other: &Self) -> bool {
         let holds = |term: crate::rules::Term| term.accepts(other.value.as_bytes());
-        self.value.is_empty() || (!other.value.is_empty() && self.term().parse().is_ok_and(holds))
+        let by_wildcard =
+            || self.is_open() && !other.value.is_empty() && self.term().parse().is_ok_and(holds);
+        self.value.is_empty() || self.value == other.value || by_wildcard()
     }
 }
 
 impl Place<'_> {
     fn keys(&self) -> Vec<&str> {
         self.steps.iter().map(|step| step.key.as_str()).collect()
+    }
+
+    fn values_above(&self, depth: usize) -> Vec<&str> {
+        self.steps[..depth]
+            .iter()
+            .map(|step| step.value.as_str())
+            .collect()
     }
 
     fn is_wider_than(&self, other: &Self) -> bool {

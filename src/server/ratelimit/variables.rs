@@ -89,6 +89,17 @@ const IGNORED: [(&[&str], &str); 10] = [
     ),
 ];
 
+/// Whether the environment is set up for that service. Its image needs no command.
+pub fn is_asked_for() -> bool {
+    let telling = [
+        "RUNTIME_ROOT",
+        "RUNTIME_SUBDIRECTORY",
+        "CONFIG_GRPC_XDS_SERVER_URL",
+        "REDIS_SOCKET_TYPE",
+    ];
+    telling.into_iter().any(|variable| text(variable).is_some())
+}
+
 /// Fails on a value that makes no sense, and on one that cannot be honoured safely.
 pub fn translate() -> Result<DropIn> {
     let backend = text("BACKEND_TYPE").unwrap_or("redis".into());
@@ -187,10 +198,6 @@ impl DropIn {
                 "GRPC_SERVER_USE_TLS needs {cert} and {key}"
             );
             let (ca, name) = ("GRPC_CLIENT_TLS_CACERT", "GRPC_CLIENT_TLS_SAN");
-            ensure!(
-                text(name).is_none() || text(ca).is_some(),
-                "{name} needs {ca}"
-            );
             self.rename(&[
                 (cert, "tls_cert"),
                 (key, "tls_key"),
@@ -305,8 +312,10 @@ fn redis_url(tls: bool, user: Option<&str>) -> Result<String> {
             or("REDIS_SOCKET_TYPE", "unix").as_str(),
             servers.split_once("://"),
         ) {
-            (_, Some(("redis", rest))) => format!("{scheme}://{rest}"),
-            (_, Some(_)) => servers,
+            (_, Some((given, rest))) => {
+                let user_at = if rest.contains('@') { "" } else { &user_at };
+                format!("{}://{user_at}{rest}", if tls { scheme } else { given })
+            }
             ("tcp" | "tcp4" | "tcp6", None) => format!("{scheme}://{user_at}{servers}"),
             ("unix", None) if servers.starts_with('/') && !tls => {
                 let user = user.map(|user| format!("?user={}", encoded(user)));

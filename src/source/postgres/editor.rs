@@ -6,19 +6,21 @@ use serde::Serialize;
 use sqlx::{PgConnection, query, query_scalar, raw_sql};
 
 use super::{Database, DatabaseError, WORK_TIMEOUT, row, within};
-use crate::rules::{Change, Definition, RuleSpec};
+use crate::rules::{Change, Definition, Mode, RuleSpec};
 
 const DELETE: &str = "DELETE FROM rategate.rules r USING unnest($1::text[], $2::text[]) AS gone (domain, name) \
     WHERE (r.domain, r.name) = (gone.domain, gone.name)";
-const UPSERT: &str = "INSERT INTO rategate.rules AS r \
-    SELECT domain, name, match, rate, period, burst, cost, algorithm, per, overrides, \
-        coalesce(mode, 'enforce'), coalesce(unlimited, false), overdraft, on_failure, expires_at \
-    FROM json_populate_recordset(NULL::rategate.rules, $1::json) \
-    ON CONFLICT (domain, name) DO UPDATE SET \
+const UPDATE: &str = "UPDATE rategate.rules r SET \
         (match, rate, period, burst, cost, algorithm, per, overrides, mode, unlimited, overdraft, \
-        on_failure, expires_at) = (excluded.match, excluded.rate, excluded.period, excluded.burst, \
-        excluded.cost, excluded.algorithm, excluded.per, excluded.overrides, excluded.mode, \
-        excluded.unlimited, excluded.overdraft, excluded.on_failure, excluded.expires_at)";
+        on_failure, expires_at) = (n.match, n.rate, n.period, n.burst, n.cost, n.algorithm, n.per, \
+        n.overrides, n.mode, n.unlimited, n.overdraft, n.on_failure, n.expires_at) \
+    FROM json_populate_recordset(NULL::rategate.rule, $1::json) n \
+    WHERE (r.domain, r.name) = (n.domain, n.name)";
+const INSERT: &str = "INSERT INTO rategate.rules \
+    SELECT * FROM json_populate_recordset(NULL::rategate.rule, $1::json)";
+/// So that the history's rules come out as JSON that reads as a `RuleSpec`.
+const SETTINGS: &str =
+    "SET LOCAL intervalstyle = iso_8601; SET LOCAL timezone = 'UTC'; SET LOCAL jit = off";
 
 pub struct Editor(pub(super) PgConnection);
 
@@ -31,13 +33,15 @@ impl Editor {
     pub async fn for_writing(database: &Database) -> Result<Self, DatabaseError> {
         database.migrate().await?;
         let begin = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '30s'; \
-            SET LOCAL jit = off; LOCK rategate.rules IN SHARE ROW EXCLUSIVE MODE";
+            LOCK rategate.rules IN SHARE ROW EXCLUSIVE MODE";
         Self::begin(database, begin).await
     }
 
     async fn begin(database: &Database, statements: &'static str) -> Result<Self, DatabaseError> {
         let mut connection = database.connect().await?;
-        within(WORK_TIMEOUT, raw_sql(statements).execute(&mut connection)).await?;
+        for statements in [statements, SETTINGS] {
+            within(WORK_TIMEOUT, raw_sql(statements).execute(&mut connection)).await?;
+        }
         Ok(Self(connection))
     }
 
@@ -51,17 +55,21 @@ impl Editor {
     pub async fn commit(mut self, changes: &[Change], author: &str) -> Result<i64, DatabaseError> {
         let deleted = changes.iter().filter(|change| change.after.is_none());
         let (domains, names): (Vec<_>, Vec<_>) = deleted.map(Change::key).unzip();
-        let rows: Vec<_> = changes
-            .iter()
-            .filter_map(|change| change.after.as_ref())
-            .map(Row::new)
-            .collect();
-        let rows =
-            serde_json::to_string(&rows).map_err(|error| sqlx::Error::Encode(error.into()))?;
+        let rows = |are_new| {
+            let changes = changes
+                .iter()
+                .filter(|change| change.before.is_none() == are_new);
+            let rows: Vec<_> = changes
+                .filter_map(|change| change.after.as_ref())
+                .map(Row::new)
+                .collect();
+            serde_json::to_string(&rows).map_err(|error| sqlx::Error::Encode(error.into()))
+        };
         let statements = [
             query("SELECT set_config('rategate.author', $1, true)").bind(author),
+            query(INSERT).bind(rows(true)?),
+            query(UPDATE).bind(rows(false)?),
             query(DELETE).bind(domains).bind(names),
-            query(UPSERT).bind(rows),
         ];
         let write = async {
             for statement in statements {
@@ -76,12 +84,14 @@ impl Editor {
     }
 }
 
-/// A rule with its period as Postgres spells it.
+/// A rule with its period as Postgres spells it, and with the two fields that cannot be NULL.
 #[derive(Serialize)]
 struct Row {
     #[serde(flatten)]
-    spec: RuleSpec,
+    rest: RuleSpec,
     period: Option<String>,
+    mode: Mode,
+    unlimited: bool,
 }
 
 impl Row {
@@ -90,8 +100,12 @@ impl Row {
             period: spec
                 .period
                 .map(|period| period.to_string().replace("mo", "mon")),
-            spec: RuleSpec {
+            mode: spec.mode,
+            unlimited: spec.unlimited,
+            rest: RuleSpec {
                 period: None,
+                mode: Mode::Enforce,
+                unlimited: false,
                 ..spec.clone()
             },
         }

@@ -46,9 +46,9 @@ const REVISIONS: &str = "SELECT jsonb_build_object('revision', revision, 'at', a
     WHERE ($3::bigint IS NULL OR revision < $3) AND EXISTS (SELECT FROM rategate.changes c \
         WHERE c.revision = r.revision AND ($1::text IS NULL OR domain = $1) AND ($2::text IS NULL OR name = $2)) \
     ORDER BY revision DESC LIMIT $4";
-const CHANGES: &str = "SELECT before, after FROM rategate.changes \
+const CHANGES: &str = "SELECT to_json(before), to_json(after) FROM rategate.changes \
     WHERE revision = $3 AND ($1::text IS NULL OR domain = $1) AND ($2::text IS NULL OR name = $2) \
-    ORDER BY domain, name LIMIT $4";
+    ORDER BY name, domain LIMIT $4";
 
 impl Editor {
     /// The newest first.

@@ -84,12 +84,22 @@ async fn a_preview_restates_a_rule_or_says_what_is_wrong() {
         (
             json!({"rate": 9, "per": [], "algorithm": "fixed_window", "mode": "shadow"}),
             "words",
-            "in fixed windows, for all callers together. It only counts",
+            "in fixed windows, for all callers together where key is present. It only counts",
         ),
         (
             json!({"rate": 0, "match": ["ip in 10.0.0.0/8"]}),
             "words",
             "Blocks every call where ip is in 10.0.0.0/8.",
+        ),
+        (
+            json!({"rate": 0}),
+            "words",
+            "Blocks every call where key is present.",
+        ),
+        (
+            json!({"rate": 0, "match": null}),
+            "error",
+            "`match` is blank",
         ),
         (
             json!({"rate": 900, "period": "1d", "match": ["route=orders", "key=acme"]}),

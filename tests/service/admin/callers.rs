@@ -252,6 +252,7 @@ async fn markup_sql_control_characters_and_invalid_utf8_stay_text() {
 
     let top = site.json("top --rule orders").await;
     let caller = &top["rules"][0]["most_denied"][0];
+    assert_eq!(caller["example"]["exact"], false);
     assert!(
         caller["caller"]
             .as_str()
@@ -268,5 +269,54 @@ async fn markup_sql_control_characters_and_invalid_utf8_stay_text() {
     assert_eq!(
         site.server.grpc.envoy(call).await.unwrap().statuses[0].limit_remaining,
         4
+    );
+}
+
+#[tokio::test]
+async fn reset_does_not_guess_which_entry_is_the_caller() {
+    let site = Site::shop().await;
+    site.cli("rules set by-path --match path --rate 1").await;
+    site.cli("rules set by-user --match user --rate 1").await;
+    assert_has(
+        &site.try_cli("reset path=/x user=ann").await.stderr,
+        &["count by different entries"],
+    );
+    assert_eq!(site.cli("reset user=ann").await, "refilled: by-user\n");
+}
+
+#[tokio::test]
+async fn a_caller_is_raised_by_one_override_however_often_and_that_follows_its_root() {
+    let site = Site::shop().await;
+    let raise = async || {
+        let (_, found) = site
+            .api(
+                Method::POST,
+                "explain",
+                json!({"route": "orders", "key": "ann"}),
+            )
+            .await;
+        let mut overrides = found["applying"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|rule| &rule["override"]);
+        let put = overrides.find(|put| !put.is_null()).unwrap().clone();
+        assert_eq!(site.api(Method::PUT, "rule", put).await.0, 200);
+        let answer = site.server.grpc.look("orders", "ann").await;
+        (answer.rule, answer.limit)
+    };
+    assert_eq!(
+        [raise().await, raise().await],
+        [10, 20].map(|limit| ("orders-ann".to_owned(), limit))
+    );
+    site.cli("rules set orders-ann --expires-at 2001-01-01T00:00:00Z")
+        .await;
+    assert_eq!(raise().await, ("orders-ann".to_owned(), 10));
+
+    site.cli("rules set orders --mode off").await;
+    assert_has(&site.cli("rules list ann").await, &["orders-ann off"]);
+    assert_has(
+        &site.cli("explain orders ann").await,
+        &["orders-ann the rule that it overrides is off"],
     );
 }

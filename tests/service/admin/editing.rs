@@ -131,6 +131,7 @@ async fn an_edit_that_would_leave_any_rule_invalid_changes_nothing() {
     }
     for (line, cause) in [
         ("rules delete orders", "\"acme\" would be invalid"),
+        ("rules set all --match --rate 0", "a value is required"),
         ("rules delete odrers", "no rule \"odrers\""),
         ("rules set odrers --rate 1", "a new one needs --match"),
         (
@@ -155,7 +156,7 @@ async fn set_changes_only_the_fields_that_it_is_given() {
             "burst: (default) → 9, mode: (default) → shadow\n",
         ),
         (
-            "--unset burst --per",
+            "--unset burst --per []",
             "burst: 9 → (default), per: (default) → []\n",
         ),
         (
@@ -193,6 +194,15 @@ async fn a_temporary_rule_ends_by_itself() {
         .await;
     site.server.grpc.wait_for_rule("orders", "orders", 5).await;
     assert_has(&site.cli("rules list block").await, &["block expired"]);
+    assert_has(
+        &site.try_cli("rules set block --rate 0").await.stderr,
+        &["has expired"],
+    );
+    site.cli("rules set block --unset expires_at").await;
+    assert_eq!(
+        site.server.grpc.look("orders", "nobody").await.rule,
+        "block"
+    );
 }
 
 #[tokio::test]

@@ -54,6 +54,22 @@ async fn plain_sql_is_recorded_one_revision_to_a_transaction() {
 }
 
 #[tokio::test]
+async fn thirty_days_and_a_month_are_different_periods() {
+    let site = Site::shop().await;
+    for period in ["30 days", "1 month"] {
+        site.postgres
+            .execute(&format!(
+                "UPDATE rategate.rules SET period = '{period}' WHERE name = 'orders'"
+            ))
+            .await;
+    }
+    assert_eq!(
+        latest(&site).await,
+        "Revision 3 by postgres: ~ default orders period: 30d → 1mo"
+    );
+}
+
+#[tokio::test]
 async fn a_rollback_undoes_one_revision_and_loses_no_later_edit() {
     let site = Site::shop().await;
     for edit in [

@@ -176,4 +176,17 @@ async fn a_bad_domain_keeps_its_last_good_limits_and_stops_no_other() {
     let metrics = server.metrics().await;
     assert_eq!(metrics.value("rategate_rules_rejected"), 1.0);
     assert!(metrics.value("ratelimit_service_config_load_error") >= 1.0);
+
+    replace_file(&server.setup.folder().join("blue.yaml"), file("", "day", 4));
+    server
+        .process
+        .wait_for_log("`domain` must not be empty")
+        .await;
+    let counted = async || server.metrics().await.value("rategate_rules_rejected") == 2.0;
+    eventually("it is counted", counted).await;
+    assert!(
+        listed()
+            .await
+            .contains("blue.k: unit=DAY requests_per_unit=3,")
+    );
 }

@@ -219,3 +219,33 @@ async fn a_harmless_variable_gets_one_line_and_any_other_stops_the_start() {
         "{help}"
     );
 }
+
+#[tokio::test]
+async fn it_stands_in_however_a_container_starts_it() {
+    for args in [&[][..], &["/bin/ratelimit"], &["ratelimit"]] {
+        let setup = setup(ONE).await.with("RATEGATE_LISTEN_ALL=true");
+        let mut command = rategate(args);
+        command.envs(&setup.variables);
+        let mut server = setup.spawn_as(command);
+        server.wait_until_open().await;
+        assert_eq!(server.limit("k=a").await, Some(1), "{args:?}");
+    }
+}
+
+#[tokio::test]
+async fn with_mutual_tls_the_plain_port_only_answers_probes() {
+    let pki = crate::support::Pki::new();
+    let identity = pki.issue("ratelimit");
+    let tls = format!(
+        "GRPC_SERVER_USE_TLS=true GRPC_SERVER_TLS_CERT={} GRPC_SERVER_TLS_KEY={} RATEGATE_TLS_CLIENT_CA={}",
+        identity.cert, identity.key, pki.ca
+    );
+    let server = setup(ONE).await.with(&tls).start().await;
+    assert_eq!(
+        [
+            server.get("PORT", "/healthcheck").await.0,
+            server.get("PORT", "/json").await.0
+        ],
+        [200, 404]
+    );
+}

@@ -1,0 +1,26 @@
+//! Threads that each run whatever is spawned on their handle.
+
+use std::io;
+
+use tokio::runtime::{Builder, Handle};
+
+use crate::source::give_way_to_decisions;
+
+pub fn for_decisions(name: String) -> io::Result<Handle> {
+    start(name, || {})
+}
+
+/// The threads that it starts in turn give way too.
+pub fn for_slow_work(name: &str) -> io::Result<Handle> {
+    start(name.to_owned(), give_way_to_decisions)
+}
+
+fn start(name: String, prepare: fn()) -> io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new().name(name).spawn(move || {
+        prepare();
+        runtime.block_on(std::future::pending::<()>())
+    })?;
+    Ok(handle)
+}
