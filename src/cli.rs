@@ -83,6 +83,7 @@ fn try_run() -> anyhow::Result<ExitCode> {
     let matches = parser(drop_in.as_ref()).get_matches_from(args);
     match Cli::from_arg_matches(&matches)?.command {
         Command::Serve(settings) | Command::Ratelimit(settings) => {
+            refuse_misspelt_variables()?;
             server::run(*settings, drop_in).map(|()| ExitCode::SUCCESS)
         }
         command => {
@@ -102,7 +103,7 @@ async fn operate(command: Command, matches: &ArgMatches) -> anyhow::Result<bool>
         Command::Explain(explain) => return explain.run().await,
         Command::Status(status) => return status.run().await,
         Command::Rules(rules) => return rules.run(prefers_service(matches)).await,
-        Command::Reset(reset) => reset.run().await?,
+        Command::Reset(reset) => return reset.run().await,
         Command::Top(top) => top.run().await?,
         Command::Unmatched(unmatched) => unmatched.run().await?,
         Command::Migrate(settings) => {
@@ -162,6 +163,31 @@ fn parser(drop_in: Option<&DropIn>) -> clap::Command {
         let command = command.mut_arg("listen_all", |arg| arg.env(None).hide(true));
         defaults.fold(command, with_default)
     })
+}
+
+/// A slip in RATEGATE_REDIS_URL would have each replica count on its own. Names that are far from
+/// ours pass, since Kubernetes sets some for a Service called `rategate`.
+fn refuse_misspelt_variables() -> anyhow::Result<()> {
+    let (cli, mut known) = (Cli::command(), Vec::new());
+    let mut commands = vec![&cli];
+    while let Some(command) = commands.pop() {
+        known.extend(
+            command
+                .get_arguments()
+                .filter_map(|arg| arg.get_env()?.to_str()),
+        );
+        commands.extend(command.get_subcommands());
+    }
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    for name in names.filter(|name| !known.contains(&name.as_str())) {
+        if let Some(meant) = known
+            .iter()
+            .find(|known| strsim::osa_distance(known, &name) == 1)
+        {
+            anyhow::bail!("there is no setting {name}; did you mean {meant}?");
+        }
+    }
+    Ok(())
 }
 
 /// A token means that there is a service, which knows more than its database does. Only a flag

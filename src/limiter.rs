@@ -33,7 +33,7 @@ pub struct Shared {
     pub ledger: Ledger,
 }
 
-/// One per worker. With Redis healthy, a decision writes to no memory that another worker uses.
+/// One per worker. With Redis healthy, a decision takes no lock that another worker uses.
 pub struct Limiter {
     shared: Arc<Shared>,
     redis: Option<RedisStore>,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
+use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -11,6 +12,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::browse::{RuleName, no_such_rule};
 use super::{Error, Operations, Result};
 use crate::rules::{Change, Definition, Origin, RuleSet, RuleSpec, printable};
+use crate::source::in_background;
 use crate::source::postgres::Editor;
 
 const MAX_LISTED_PROBLEMS: usize = 20;
@@ -226,11 +228,17 @@ impl Operations {
         if changes.is_empty() {
             return Ok(Edited::default());
         }
-        let warnings = check(&self.other_rules(), &stored, &changes)?;
-        let mut revision = None;
-        if !options.dry_run {
-            let author = printable(options.author.as_deref().unwrap_or("admin API"), 200);
-            revision = Some(editor.commit(&changes, &author).await?);
+        // Checking a large edit takes about as long as writing it, so the two go side by side.
+        let (others, changes) = (self.other_rules(), Arc::new(changes));
+        let checked = changes.clone();
+        let checked = in_background(move || check(&others, &stored, &checked));
+        let author = printable(options.author.as_deref().unwrap_or("admin API"), 200);
+        let written =
+            OptionFuture::from((!options.dry_run).then(|| editor.write(&changes, &author)));
+        let (warnings, written) = tokio::join!(checked, written);
+        let (warnings, revision) = (warnings?, written.transpose()?);
+        if revision.is_some() {
+            editor.commit().await?;
             let patience = if changes.len() < BULK {
                 CATCH_UP
             } else {
@@ -240,7 +248,7 @@ impl Operations {
         }
         Ok(Edited {
             revision,
-            changes,
+            changes: Arc::unwrap_or_clone(changes),
             warnings,
             left_alone: 0,
         })
@@ -349,5 +357,19 @@ fn check(
             after.warning_for(rule)?
         ))
     });
-    Ok(warnings.take(MAX_LISTED_PROBLEMS).collect())
+    Ok(changes
+        .iter()
+        .filter_map(ends_for_good)
+        .chain(warnings)
+        .take(MAX_LISTED_PROBLEMS)
+        .collect())
+}
+
+/// An end given to a standing limit is easily taken for an end to the edit.
+fn ends_for_good(change: &Change) -> Option<String> {
+    let (before, after) = change.before.as_ref().zip(change.after.as_ref())?;
+    let newly_ends = before.expires_at.is_none() && after.expires_at.is_some();
+    (newly_ends && after.overrides.is_none()).then(|| {
+        format!("rule {:?}: the whole rule ends then, not just this edit; to change a limit for a while, add an override", change.name)
+    })
 }

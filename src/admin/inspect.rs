@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use super::browse::Shelf;
 use super::{Error, Operations, Put, Result};
 use crate::bucket::{BucketId, Micros, Role, Wait};
-use crate::limiter::{Call, Descriptor, Verdict};
+use crate::limiter::{Call, Descriptor, Ruling, Verdict};
 use crate::rules::{DEFAULT_DOMAIN, Effect, Entry, Miss, RuleSpec, printable};
 use crate::store::Access;
 
@@ -70,6 +70,8 @@ pub struct Refilled {
     pub refilled: Vec<String>,
     /// The rules whose buckets other callers share, and which were left alone.
     pub shared: Vec<String>,
+    /// The rules that deny the call whatever its buckets hold.
+    pub blocked_by: Vec<String>,
     /// False without Redis, when each replica has buckets of its own.
     pub on_every_replica: bool,
 }
@@ -173,6 +175,11 @@ impl Operations {
                 report.shared.push(verdict.rule.id.name.clone());
             }
         }
+        let blocks = decision
+            .verdicts
+            .iter()
+            .filter(|v| v.ruling == Ruling::Blocked && v.role != Role::Shadow);
+        report.blocked_by = blocks.map(|verdict| verdict.rule.id.name.clone()).collect();
         match (only, buckets.len() + report.shared.len()) {
             (Some(name), 0) => Err(Error::NotFound(format!(
                 "no limit named {name:?} applies to this call"

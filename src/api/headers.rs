@@ -194,9 +194,12 @@ fn rate_per_second(limit: &Limit) -> String {
         return (rate / period).to_string();
     }
     // Nine places show the slowest rate, one a year.
-    let decimal = format!("{:.9}", rate as f64 / period as f64);
+    let billionths = (u128::from(rate) * 2_000_000_000 / u128::from(period)).div_ceil(2);
+    let (whole, part) = (
+        (billionths / 1_000_000_000) as u64,
+        (billionths % 1_000_000_000) as u32,
+    );
+    let mut decimal = format!("{whole}.{part:09}");
+    decimal.truncate(decimal.trim_end_matches('0').trim_end_matches('.').len());
     decimal
-        .trim_end_matches('0')
-        .trim_end_matches('.')
-        .to_owned()
 }

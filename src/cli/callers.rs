@@ -26,7 +26,9 @@ struct Call {
 impl Call {
     fn question(self, cost: Option<u64>) -> Result<Question> {
         let (route, key, entries) = match self.words.as_slice() {
-            [first, ..] if first.contains('=') => (None, None, &self.words[..]),
+            [first, ..] if first.contains('=') && !first.starts_with('/') => {
+                (None, None, &self.words[..])
+            }
             [route, key, attributes @ ..] => (Some(route.clone()), Some(key.clone()), attributes),
             _ => bail!("give ROUTE KEY, or entries as KEY=VALUE"),
         };
@@ -113,7 +115,7 @@ fn print_explanation(explanation: &Explanation) -> io::Result<()> {
     Ok(())
 }
 
-/// Refill one caller's buckets, on every replica
+/// Refill one caller's buckets, on every replica; exits 1 if the caller has none
 #[derive(clap::Args)]
 #[command(after_help = "\
 Buckets that other callers share are left alone, unless --rule names one.
@@ -132,7 +134,7 @@ pub struct Reset {
 }
 
 impl Reset {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self) -> Result<bool> {
         let reset = admin::Reset {
             call: Some(self.call.question(None)?),
             rule: self.rule,
@@ -148,11 +150,20 @@ impl Reset {
                     "left alone: {rule}, which other callers share (--rule {rule} refills it)"
                 ))?;
             }
+            done.blocked_by
+                .iter()
+                .try_for_each(|rule| say(format_args!("still blocked by: {rule}")))?;
             if !done.on_every_replica {
                 note("This service has no Redis, so other replicas keep their own buckets.");
             }
             Ok(())
         };
-        self.to.connect()?.show(request, print).await.map(drop)
+        Ok(!self
+            .to
+            .connect()?
+            .show(request, print)
+            .await?
+            .refilled
+            .is_empty())
     }
 }

@@ -58,6 +58,11 @@ pub struct Check {
 
 impl Check {
     pub async fn run(self) -> anyhow::Result<bool> {
+        let as_entries = self.route.starts_with("route=") && self.key.starts_with("key=");
+        anyhow::ensure!(
+            !as_entries,
+            "give the route and the key as they are, without `route=` and `key=`"
+        );
         let channel = self.connect().await;
         let channel = channel.with_context(|| format!("cannot reach rategate at {}", self.addr))?;
         let request = ShouldRateLimitRequest {
@@ -71,7 +76,10 @@ impl Check {
         let response = RateLimiterClient::new(channel)
             .should_rate_limit(request)
             .await;
-        let response = response.map_err(|e| anyhow!("{} ({:?})", e.message(), e.code()))?;
+        let response = response.map_err(|status| match status.code() {
+            tonic::Code::Unimplemented => anyhow!("{} is not rategate's gRPC port", self.addr),
+            code => anyhow!("{} ({code:?})", status.message()),
+        })?;
         let response = response.get_ref();
 
         let line = match self.json {

@@ -6,7 +6,6 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
 use super::output::{counted, note, raw, say};
-use crate::admin::{Apply, Prune};
 use crate::rules::tree::{Converted, Tree, TreeOptions};
 use crate::rules::{RuleError, RuleSet, RuleSpec};
 use crate::server::FormatSettings;
@@ -20,8 +19,9 @@ use crate::source::{BadStart, Contribution};
     after_help = "Examples:\n  rategate rules validate rules.yaml\n  rategate rules validate config/ --strict"
 )]
 pub struct Validate {
-    /// A YAML file, or a folder of them
-    path: PathBuf,
+    /// YAML files, or folders of them, which are checked together
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
     /// Exit 1 on warnings too
     #[arg(long)]
     strict: bool,
@@ -34,8 +34,8 @@ pub struct Validate {
 
 impl Validate {
     pub fn run(self) -> Result<bool> {
-        let (count, errors, warnings) = match read(&self.path, self.format.options()) {
-            Ok((_, rules)) => (rules.count(), problems(&rules), warnings(&rules)),
+        let (count, errors, warnings) = match read(&self.paths, self.format.options()) {
+            Ok(rules) => (rules.count(), problems(&rules), warnings(&rules)),
             Err(BadStart(errors)) => (0, errors, Vec::new()),
         };
         let passes = errors.is_empty() && (warnings.is_empty() || !self.strict);
@@ -72,7 +72,7 @@ pub struct Convert {
 
 impl Convert {
     pub fn run(self) -> Result<()> {
-        let (_, rules) = read(&self.path, self.format.options())?;
+        let rules = read(&[&self.path], self.format.options())?;
         ensure!(problems(&rules).is_empty(), BadStart(problems(&rules)));
         ensure!(
             !rules.trees().is_empty(),
@@ -119,43 +119,50 @@ impl Convert {
     }
 }
 
-/// Finds here, with its line, all that can be found without the rules in Postgres.
-pub fn read_for_postgres(path: &Path) -> Result<Apply> {
-    let (files, rules) = read(path, TreeOptions::default())?;
+pub fn read_for_postgres(path: &Path) -> Result<Contribution> {
+    let files = read_files(&[path])?;
     ensure!(
         files.trees.is_empty(),
         "Postgres holds only our own rules; `rategate rules convert` turns `descriptors` into them"
     );
-    ensure!(
-        !(files.definitions.is_empty() && files.domains.is_empty()),
-        "{} holds no rule files",
-        path.display()
-    );
+    Ok(files)
+}
+
+/// Unlike the service, this knows each rule's line. It does not know the rules already in Postgres.
+pub fn locate_faults(files: &Contribution) -> Option<BadStart> {
+    let rules = RuleSet::new(&files.definitions, None, Timestamp::now());
     let invalid = rules
         .rejected()
         .iter()
         .filter(|r| !matches!(r.error, RuleError::NoSuchRule(_)));
     let invalid: Vec<_> = invalid.map(ToString::to_string).collect();
-    ensure!(invalid.is_empty(), BadStart(invalid));
-    Ok(Apply {
-        rules: files
-            .definitions
-            .iter()
-            .map(|definition| definition.spec.clone())
-            .collect(),
-        domains: files.domains,
-        prune: Prune::Nowhere,
-    })
+    (!invalid.is_empty()).then_some(BadStart(invalid))
 }
 
-fn read(path: &Path, options: TreeOptions) -> Result<(Contribution, RuleSet), BadStart> {
-    let files = Files::open(path, Convention::Ours)?.contribution();
-    let rules = RuleSet::new(&files.definitions, None, Timestamp::now()).with_trees(
-        &files.trees,
-        options,
-        None,
-    );
-    Ok((files, rules))
+fn read(paths: &[impl AsRef<Path>], options: TreeOptions) -> Result<RuleSet, BadStart> {
+    let files = read_files(paths)?;
+    Ok(
+        RuleSet::new(&files.definitions, None, Timestamp::now()).with_trees(
+            &files.trees,
+            options,
+            None,
+        ),
+    )
+}
+
+fn read_files(paths: &[impl AsRef<Path>]) -> Result<Contribution, BadStart> {
+    let open = |path: &Path| match Files::open(path, Convention::Ours)? {
+        files if files.is_empty() => Err(BadStart(vec![format!(
+            "{} holds no rule files",
+            path.display()
+        )])),
+        files => Ok(files.contribution()),
+    };
+    let each: Vec<_> = paths
+        .iter()
+        .map(|path| open(path.as_ref()))
+        .collect::<Result<_, _>>()?;
+    Ok(each.iter().collect())
 }
 
 fn problems(rules: &RuleSet) -> Vec<String> {

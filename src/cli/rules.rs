@@ -12,7 +12,7 @@ use super::client::{Request, ToRules};
 use super::files::{self, Convert, Validate};
 use super::output::{counted, note, raw, say, table, time};
 use super::set::Set;
-use crate::admin::{Edited, Prune, Revisions, Rollback, RulePage, RuleView, Rules};
+use crate::admin::{Apply, Edited, Prune, Revisions, Rollback, RulePage, RuleView, Rules};
 use crate::rules::{Change, DEFAULT_DOMAIN};
 use crate::source::yaml;
 
@@ -240,11 +240,21 @@ impl Command {
 impl Wanted {
     async fn apply(&self, edit: &Edit, prefer_service: bool) -> Result<Edited> {
         let (start, client) = (Instant::now(), edit.to.connect(prefer_service)?);
-        let mut apply = files::read_for_postgres(&self.path)?;
-        apply.prune = match (self.prune, self.all_domains) {
+        let files = files::read_for_postgres(&self.path)?;
+        let prune = match (self.prune, self.all_domains) {
             (false, _) => Prune::Nowhere,
             (true, false) => Prune::NamedDomains,
             (true, true) => Prune::AllDomains,
+        };
+        let rules = files
+            .definitions
+            .iter()
+            .map(|definition| definition.spec.clone())
+            .collect();
+        let apply = Apply {
+            rules,
+            domains: files.domains.clone(),
+            prune,
         };
         let count = apply.rules.len();
         let progress = async {
@@ -271,8 +281,10 @@ impl Wanted {
         let edited = tokio::select! {
             biased;
             never = progress => never,
-            edited = client.show(request, print_edit) => edited?,
+            edited = client.show(request, print_edit) => edited,
         };
+        let edited =
+            edited.map_err(|error| files::locate_faults(&files).map_or(error, Into::into))?;
         if edited.left_alone > 0 && apply.prune != Prune::AllDomains {
             let flags = if self.prune {
                 "--all-domains"

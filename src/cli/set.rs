@@ -25,7 +25,7 @@ pub struct Set {
     #[command(flatten)]
     rule: Name,
     /// Its terms, which replace all that it had; may be repeated. [] matches every call
-    #[arg(long = "match", value_name = "TERM", num_args = 1..)]
+    #[arg(long = "match", value_name = "TERM", num_args = 1.., value_parser = one_term)]
     terms: Option<Vec<String>>,
     /// Tokens added each period; 0 is a block
     #[arg(long, value_name = "N", conflicts_with = "unlimited")]
@@ -162,4 +162,15 @@ fn list(items: &Option<Vec<String>>) -> Option<Vec<String>> {
     items
         .clone()
         .map(|items| if items == ["[]"] { Vec::new() } else { items })
+}
+
+/// A list written as in YAML or SQL would otherwise be one term, which never matches.
+fn one_term(text: &str) -> Result<String, &'static str> {
+    let before_regex = text.split('~').next().unwrap_or_default();
+    if text != "[]" && (text.starts_with(['[', '{']) || before_regex.contains(',')) {
+        return Err(
+            "give each term on its own, as in --match route=orders --match key; for a value with a comma, write key~a,b",
+        );
+    }
+    Ok(text.to_owned())
 }

@@ -31,6 +31,7 @@ pub struct Top {
 
 impl Top {
     pub async fn run(self) -> Result<()> {
+        let is_filtered = self.domain.is_some() || self.rule.is_some();
         let query = [
             ("domain", self.domain),
             ("rule", self.rule),
@@ -42,7 +43,11 @@ impl Top {
                 top.minutes, top.replica
             ))?;
             if top.rules.is_empty() {
-                return say("no calls");
+                return say(if is_filtered {
+                    "no calls under a rule of that name and domain"
+                } else {
+                    "no calls"
+                });
             }
             let rows = top.rules.iter().flat_map(|rule| {
                 let is_listed = |name| rule.most_denied.iter().any(|other| &other.caller == name);

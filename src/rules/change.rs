@@ -64,7 +64,19 @@ fn values(spec: &RuleSpec) -> [Option<String>; 13] {
     fn text(value: Option<impl ToString>) -> Option<String> {
         value.map(|value| value.to_string())
     }
-    let list = |items: &Vec<String>| format!("[{}]", items.join(", "));
+    let item = |text: &String| {
+        if text.contains(',') {
+            format!("{text:?}")
+        } else {
+            text.clone()
+        }
+    };
+    let list = |items: &Vec<String>| {
+        format!(
+            "[{}]",
+            items.iter().map(item).collect::<Vec<_>>().join(", ")
+        )
+    };
     [
         spec.overrides.clone(),
         Some(list(&spec.terms)),

@@ -1,6 +1,6 @@
 //! Warnings for valid rules that cannot do what their author must have meant.
 
-use super::term::Test;
+use super::term::{Test, addresses};
 use super::{Effect, Entry, Rule, RuleSet, Term};
 use crate::bucket::Role;
 
@@ -10,7 +10,10 @@ const ANY_VALUE: &[u8] = b"\xff\0";
 impl RuleSet {
     /// What is odd about `rule`, beside the rules of this set.
     pub fn warning_for(&self, rule: &Rule) -> Option<String> {
-        never_matches(rule)
+        rule.terms()
+            .find_map(looks_mistyped)
+            .or_else(|| mistyped_per(rule))
+            .or_else(|| never_matches(rule))
             .or_else(|| never_passes(rule))
             .or_else(|| self.never_binds(rule))
     }
@@ -62,6 +65,48 @@ fn typical_value(term: &Term) -> Vec<u8> {
         Test::Within(range) => range.to_string().into_bytes(),
         Test::Present | Test::Like(_) => ANY_VALUE.to_vec(),
     }
+}
+
+/// Each of these is a valid term, and could be meant.
+fn looks_mistyped(term: &Term) -> Option<String> {
+    let (key, text) = (term.key(), term.to_string());
+    let is_term = |word: &str| matches!(word.trim(), "key" | "route") || word.contains('=');
+    let advice = match &term.test {
+        _ if key.starts_with(['[', '{']) => "the bracket is part of its key",
+        Test::Present if key.trim_start_matches(':').contains(':') => {
+            "to test a value, write key=value"
+        }
+        Test::Exact(value) if value.starts_with('=') => "write one `=`",
+        Test::Exact(value) if value.starts_with(['"', '\'']) => "the quotes are part of its value",
+        Test::Exact(value) if value.split([',', ' ']).skip(1).any(is_term) => {
+            "it is one term, not a list of them"
+        }
+        Test::Exact(value)
+            if value.contains('/')
+                && addresses(value.as_bytes()).is_some()
+                && !key.contains("masked") =>
+        {
+            "for a range of addresses, write `in` where it has `=`"
+        }
+        _ => return None,
+    };
+    Some(format!("the term {text:?} may never match: {advice}"))
+}
+
+fn mistyped_per(rule: &Rule) -> Option<String> {
+    let keys = || rule.terms().map(Term::key);
+    let mut absent = rule
+        .per()?
+        .iter()
+        .filter(|key| !keys().any(|known| known == *key));
+    let is_near = |key: &str, known: &str| {
+        key.len() > 2 && strsim::osa_distance(&key.to_lowercase(), &known.to_lowercase()) <= 1
+    };
+    let (key, meant) =
+        absent.find_map(|key| Some((key, keys().find(|known| is_near(key, known))?)))?;
+    Some(format!(
+        "calls without the entry {key:?} of `per` all share one bucket; did you mean {meant:?}?"
+    ))
 }
 
 fn never_matches(rule: &Rule) -> Option<String> {

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use axum::Router;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use tokio::runtime::Handle;
 
 use super::connection::Connections;
 use super::listener::{Address, Listener};
@@ -46,6 +47,8 @@ pub struct AdminSettings {
 pub(super) struct AdminPort {
     listener: Listener,
     tls: Option<Tls>,
+    /// Its own, where a large edit holds up neither decisions nor probes.
+    thread: Handle,
 }
 
 impl AdminSettings {
@@ -66,11 +69,14 @@ impl AdminSettings {
 
     async fn bind(&self, address: &Address) -> anyhow::Result<AdminPort> {
         let files = self.admin_tls_cert.clone().zip(self.admin_tls_key.clone());
+        let (thread, address) = (threads::for_slow_work("admin")?, address.clone());
+        let listener = thread.spawn(async move { Listener::bind("--admin-addr", &address).await });
         Ok(AdminPort {
             tls: files
                 .map(|(cert, key)| Tls::start(cert, key, None))
                 .transpose()?,
-            listener: Listener::bind("--admin-addr", address).await?,
+            listener: listener.await??,
+            thread,
         })
     }
 }
@@ -98,9 +104,8 @@ pub(super) async fn open(server: &Server) -> anyhow::Result<Option<AdminPort>> {
 }
 
 impl AdminPort {
-    /// Serves on a thread of its own, where a large edit holds up neither decisions nor probes.
     pub fn serve(self, server: &Server) -> anyhow::Result<()> {
-        let thread = threads::for_slow_work("admin")?;
+        let thread = self.thread.clone();
         let _on_that_thread = thread.enter();
         let catalog = &server.shared.catalog;
         let mut router = Router::new();

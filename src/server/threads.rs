@@ -6,6 +6,9 @@ use tokio::runtime::{Builder, Handle};
 
 use crate::source::give_way_to_decisions;
 
+/// What `turns` does for the calls of one connection, this does for many connections.
+const SOCKETS_A_TURN: usize = 8;
+
 pub fn for_decisions(name: String) -> io::Result<Handle> {
     start(name, || {})
 }
@@ -16,7 +19,10 @@ pub fn for_slow_work(name: &str) -> io::Result<Handle> {
 }
 
 fn start(name: String, prepare: fn()) -> io::Result<Handle> {
-    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let runtime = Builder::new_current_thread()
+        .max_io_events_per_tick(SOCKETS_A_TURN)
+        .enable_all()
+        .build()?;
     let handle = runtime.handle().clone();
     std::thread::Builder::new().name(name).spawn(move || {
         prepare();

@@ -45,12 +45,20 @@ impl Files {
         }
     }
 
+    /// Whether it is a folder with no rule file in it.
+    pub fn is_empty(&self) -> bool {
+        self.known.is_empty()
+    }
+
     pub fn contribution(&self) -> Contribution {
         self.known.values().map(|file| &file.holds).collect()
     }
 
     /// Feeds the catalog for ever: on change, and on the timer where no change is reported.
     pub async fn watch(mut self, feed: Feed, interval: Duration) {
+        if self.is_empty() {
+            tracing::warn!("{} holds no rule files yet", self.root.display());
+        }
         feed.loaded(self.contribution());
         let touched = Arc::new(Notify::new());
         let _watcher = self.watcher(touched.clone()).inspect_err(|error| {

@@ -40,7 +40,8 @@ pub enum DatabaseError {
     Migration(sqlx::migrate::MigrateError),
     #[error("the database has no schema `rategate` yet; run `rategate migrate`")]
     NoSchema,
-    #[error("Postgres: {0}")]
+    // sqlx's own text ends in a line number of Postgres's source.
+    #[error("Postgres: {}", .0.as_database_error().map_or(.0.to_string(), |e| e.message().to_owned()))]
     Sql(sqlx::Error),
 }
 

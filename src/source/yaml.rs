@@ -14,6 +14,7 @@ use crate::rules::{DEFAULT_DOMAIN, Definition, Origin, RuleSpec};
 /// About half a million rules.
 pub const MAX_FILE_BYTES: u64 = 64 * 1024 * 1024;
 const MAX_NODES: usize = 10_000_000;
+const NO_DOMAIN: &str = "`domain` must not be empty";
 
 /// What people who know other rate limiters write, and our word for it.
 const SYNONYMS: [(&str, &str); 12] = [
@@ -84,10 +85,19 @@ impl FileError {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Document {
+    #[serde(default, deserialize_with = "stated_domain")]
     domain: Option<String>,
     rules: Option<Vec<Spanned<RuleSpec>>>,
     #[serde(default, deserialize_with = "stated_descriptors")]
     descriptors: Option<Vec<NodeSpec>>,
+}
+
+/// One left blank, as by a template, must not move the file's rules to `default`.
+fn stated_domain<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    let domain = Option::<String>::deserialize(from)?.filter(|domain| !domain.is_empty());
+    domain
+        .map(Some)
+        .ok_or_else(|| serde::de::Error::custom(NO_DOMAIN))
 }
 
 fn stated_descriptors<'de, D: serde::Deserializer<'de>>(
@@ -132,9 +142,8 @@ pub fn parse(
         }
         if let Some(descriptors) = descriptors {
             // Were this left to the tree, the file's last good limits would go with their domain.
-            let no_domain = || FileError::new(path, None, "`domain` must not be empty");
-            let domain = domain.clone().filter(|domain| !domain.is_empty());
-            let (domain, origin) = (domain.ok_or_else(no_domain)?, origin(1));
+            let no_domain = || FileError::new(path, None, NO_DOMAIN);
+            let (domain, origin) = (domain.clone().ok_or_else(no_domain)?, origin(1));
             all.trees.push(Arc::new(TreeSpec {
                 domain,
                 descriptors,
@@ -179,7 +188,7 @@ pub fn write_rule(spec: &RuleSpec) -> String {
     yaml.expect("a rule is plain data").trim_end().to_owned()
 }
 
-fn documents<T: DeserializeOwned>(path: &Arc<Path>, mut bytes: &[u8]) -> Result<Vec<T>, FileError> {
+fn documents<T: DeserializeOwned>(path: &Arc<Path>, bytes: &[u8]) -> Result<Vec<T>, FileError> {
     let options = serde_saphyr::options! {
         coerce_quoted_scalars: true,
         with_snippet: false,
@@ -192,10 +201,19 @@ fn documents<T: DeserializeOwned>(path: &Arc<Path>, mut bytes: &[u8]) -> Result<
             max_merge_keys: 50_000,
         },
     };
-    let documents = serde_saphyr::read_with_options(&mut bytes, options);
+    let mut unread = bytes;
+    let documents = serde_saphyr::read_with_options(&mut unread, options);
     documents.collect::<Result<_, _>>().map_err(|error| {
         let line = error.location().map(|location| location.line());
-        FileError::new(path, line, describe(&error))
+        let mut lines = bytes.split(|&byte| byte == b'\n');
+        let text = line.and_then(|line| lines.nth((line as usize).checked_sub(1)?));
+        let invisible = text.is_some_and(|text| String::from_utf8_lossy(text).contains('\u{a0}'));
+        let hint = if invisible {
+            "; the line has a no-break space, which is no space to YAML"
+        } else {
+            ""
+        };
+        FileError::new(path, line, describe(&error) + hint)
     })
 }
 
@@ -212,7 +230,11 @@ fn describe(error: &Error) -> String {
         Error::InvalidScalar { ty: "u32", .. } => {
             "expected a whole number from 0 to 4294967295".to_owned()
         }
-        error => UserMessageFormatter.format_message(error).into_owned(),
+        error => UserMessageFormatter
+            .format_message(error)
+            .replace("sequence start", "a list, such as [route=orders, key]")
+            .replace("mapping start", "fields, each written as `name: value`")
+            .replace("string scalar", "plain text; a term is written key=value"),
     }
 }
 

@@ -54,6 +54,12 @@ async fn it_exits_2_and_gives_the_cause_on_an_error() {
         (&nobody, &["orders", "ann"][..], nobody.as_str()),
         (&server.grpc_addr, &["", "ann"], "`route`"),
         (&server.grpc_addr, &["orders"], "<KEY>"),
+        (&server.grpc_addr, &["route=a", "key=b"], "as they are"),
+        (
+            &server.http_addr,
+            &["orders", "ann"],
+            "not rategate's gRPC port",
+        ),
         (
             &server.grpc_addr,
             &["orders", "ann", "--attr", "pro"],

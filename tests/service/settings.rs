@@ -91,3 +91,14 @@ async fn a_sidecar_can_use_a_unix_socket_also_after_a_crash() {
         server.restart().await;
     }
 }
+
+#[tokio::test]
+async fn a_misspelt_variable_stops_the_start_but_those_of_kubernetes_do_not() {
+    let log = Rategate::builder()
+        .env("RATEGATE_REDIS_ULR", "redis://127.0.0.1")
+        .fails_to_start()
+        .await;
+    assert!(log.contains("did you mean RATEGATE_REDIS_URL?"), "{log}");
+    let service_link = Rategate::builder().env("RATEGATE_REDIS_PORT", "tcp://10.0.0.1:6379");
+    service_link.env("RATEGATE_AUTHOR", "ann").start().await;
+}

@@ -36,6 +36,8 @@ pub async fn footprint(lab: &Lab) -> Result<()> {
 }
 
 fn bytes_a_bucket(case: &Case) -> Result<f64> {
+    // What Redis spends once, on the script and the connection, is no part of a bucket.
+    fill(&case.server, &Load::full(&super::users("bench", 1000)))?;
     let before = RedisUsage::of(&case.server.redis)?.bytes;
     fill(&case.server, &case.load)?;
     let after = RedisUsage::of(&case.server.redis)?.bytes;

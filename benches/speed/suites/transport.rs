@@ -25,10 +25,16 @@ pub async fn apis(lab: &Lab) -> Result<()> {
             &http,
             Load::full(&Work::http_json("orders", keys)),
         ),
+        Case::new(
+            "Envoy's API, 256 connections",
+            &server,
+            usual_load(lab).spread(256, 256),
+        ),
     ];
     let rows = lab.compare("The APIs", &cases).await?.rows;
     rows[1].versus(&rows[0], RATE, Target::AtLeast(0.9));
     rows[2].versus(&rows[0], RATE, Target::AtLeast(0.5));
+    rows[2].versus(&rows[3], RATE, Target::None);
     Ok(())
 }
 

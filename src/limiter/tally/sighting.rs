@@ -14,8 +14,8 @@ use crate::rules::{RuleId, push_printable};
 
 /// Events of one kind, between two collections, that are all kept.
 const ALL_KEPT: u64 = 256;
-/// With this many more samples held, half as many are taken, however many rules there are.
-const SAMPLES_PER_HALVING: usize = 1024;
+/// However many rules there are, past this many samples each further 64 halve the share taken.
+const MANY_SAMPLES: usize = 768;
 const MAX_TEXT_BYTES: usize = 120;
 const MAX_LIST_BYTES: usize = 400;
 
@@ -148,8 +148,8 @@ impl Sightings {
 
     /// How many events this one stands for, if it is to be kept.
     fn sample(&mut self, seen: u64, held: usize) -> Option<u64> {
-        let for_this_kind = (seen / ALL_KEPT + 1).next_power_of_two();
-        let weight = for_this_kind.max(1 << (held / SAMPLES_PER_HALVING).min(32));
+        let for_this_kind = (8 * (seen / ALL_KEPT)).next_power_of_two();
+        let weight = for_this_kind.max(1 << (held.saturating_sub(MANY_SAMPLES) / 64).min(32));
         (self.random.u64(..) & (weight - 1) == 0).then_some(weight)
     }
 }

@@ -51,8 +51,14 @@ impl Editor {
             .definitions)
     }
 
+    pub async fn commit(mut self) -> Result<(), DatabaseError> {
+        within(WORK_TIMEOUT, raw_sql("COMMIT").execute(&mut self.0))
+            .await
+            .map(drop)
+    }
+
     /// Gives the number of the revision.
-    pub async fn commit(mut self, changes: &[Change], author: &str) -> Result<i64, DatabaseError> {
+    pub async fn write(&mut self, changes: &[Change], author: &str) -> Result<i64, DatabaseError> {
         let deleted = changes.iter().filter(|change| change.after.is_none());
         let (domains, names): (Vec<_>, Vec<_>) = deleted.map(Change::key).unzip();
         let rows = |are_new| {
@@ -76,9 +82,7 @@ impl Editor {
                 statement.persistent(false).execute(&mut self.0).await?;
             }
             let latest = query_scalar("SELECT max(revision) FROM rategate.revisions");
-            let revision = latest.persistent(false).fetch_one(&mut self.0).await?;
-            raw_sql("COMMIT").execute(&mut self.0).await?;
-            Ok::<i64, sqlx::Error>(revision)
+            latest.persistent(false).fetch_one(&mut self.0).await
         };
         within(WORK_TIMEOUT, write).await
     }

@@ -1,6 +1,5 @@
 //! Reads the rules on the timer and, sooner, on NOTIFY.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,8 +22,9 @@ pub async fn watch(database: Database, feed: Feed, interval: Duration) {
         last_good: Vec::new(),
     };
     loop {
-        let Err(error) = reader.follow(&database, interval).await;
-        reader.feed.failed(&error);
+        if let Err(error) = reader.follow(&database, interval).await {
+            reader.feed.failed(&error);
+        }
         tokio::time::sleep(RETRY_PAUSE).await;
     }
 }
@@ -38,11 +38,12 @@ struct Reader {
 
 impl Reader {
     /// One connection both listens and polls, so each poll proves that the listener is alive.
+    /// Returns once that connection is lost.
     async fn follow(
         &mut self,
         database: &Database,
         interval: Duration,
-    ) -> Result<Infallible, DatabaseError> {
+    ) -> Result<(), DatabaseError> {
         // This also shows why Postgres cannot be reached, which the pool would hide.
         if database.migrate().await? {
             tracing::info!("migrated the schema `rategate`");
@@ -65,9 +66,10 @@ impl Reader {
             let mut transaction = within(POLL_TIMEOUT, listener.begin()).await?;
             self.refresh(&mut transaction).await?;
             within(POLL_TIMEOUT, transaction.commit()).await?;
-            // A lost connection ends the wait too; the next refresh reconnects and catches up.
             tokio::select! {
-                notified = listener.try_recv() => drop(notified?),
+                notified = listener.try_recv() => if notified?.is_none() {
+                    return Ok(());
+                },
                 () = self.feed.hurried() => {}
                 () = tokio::time::sleep(interval) => {}
             }

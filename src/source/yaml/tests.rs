@@ -68,6 +68,10 @@ fn an_error_gives_the_line_and_the_likely_intent() {
         ("1000", "-1", 5, "0 or more"),
         ("1000", "1,000", 5, "whole number"),
         (" [route=orders, key]", "", 4, "`match` is blank"),
+        (" shop", "", 1, "`domain` must not be empty"),
+        (": shop", ":\u{a0}shop", 1, "no-break space"),
+        ("[route=orders, key]", "route=orders", 4, "expected a list"),
+        ("route=orders", "route: orders", 4, "key=value"),
         ("mode: shadow", "rate: 2", 7, "duplicate"),
     ] {
         let error = specs(CLEAN.replace(from, to)).unwrap_err();

@@ -80,6 +80,12 @@ async fn reset_refills_the_callers_buckets_on_every_replica_and_no_shared_one() 
     }
     assert!(!other.grpc.check("orders", "bob").await.allowed);
     assert_has(&site.cli("explain orders new").await, &["980 of 1000"]);
+    assert_eq!(site.try_cli("reset route=orders").await.code, 1);
+    site.cli("rules set ban --match key=ann --rate 0").await;
+    assert_has(
+        &site.cli("reset orders ann").await,
+        &["still blocked by: ban"],
+    );
     site.cli("reset orders ann --rule orders-all").await;
     assert_has(&site.cli("explain orders new").await, &["1000 of 1000"]);
     assert_has(
@@ -159,7 +165,7 @@ async fn top_counts_shadow_denials_and_estimates_a_busy_rule() {
             )
             .await;
         futures_util::future::join_all(
-            (0..50).map(|_| site.server.grpc.allows("default", &["item=heavy"])),
+            (0..200).map(|_| site.server.grpc.allows("default", &["item=heavy"])),
         )
         .await;
     }
@@ -177,7 +183,7 @@ async fn top_counts_shadow_denials_and_estimates_a_busy_rule() {
         "{trial}"
     );
     assert!(
-        (500..=2000).contains(&busy["calls"].as_u64().unwrap()),
+        (1500..=8000).contains(&busy["calls"].as_u64().unwrap()),
         "{busy}"
     );
 }

@@ -132,6 +132,14 @@ async fn an_edit_that_would_leave_any_rule_invalid_changes_nothing() {
     for (line, cause) in [
         ("rules delete orders", "\"acme\" would be invalid"),
         ("rules set all --match --rate 0", "a value is required"),
+        (
+            "rules set all --match route=x,key --rate 1",
+            "each term on its own",
+        ),
+        (
+            "rules set orders --expires-in 1h --dry-run",
+            "the whole rule ends",
+        ),
         ("rules delete odrers", "no rule \"odrers\""),
         ("rules set odrers --rate 1", "a new one needs --match"),
         (

@@ -47,6 +47,19 @@ async fn validate_warns_of_rules_that_can_never_match_or_never_bind() {
             "match: [route=orders, key, plan=pro], rate: 9000, period: 1m, algorithm: fixed_window",
             Some("never binds"),
         ),
+        ("match: [route=a key], rate: 1", Some("one term")),
+        ("match: [k==b], rate: 1", Some("one `=`")),
+        ("match: [k=\"c\"], rate: 1", Some("quotes")),
+        ("match: ['route:f'], rate: 1", Some("key=value")),
+        ("match: [ip=10.0.0.0/8], rate: 1", Some("`in`")),
+        (
+            "match: [user], per: [usre], rate: 1",
+            Some("did you mean \"user\""),
+        ),
+        (
+            "match: [':path=/a b', masked_remote_address=10.0.0.0/24], per: [user], rate: 1",
+            None,
+        ),
         ("match: [k=a, k=b], rate: 1", Some("never matches")),
         (
             "match: [route=search], overrides: base, rate: 1",
@@ -78,6 +91,28 @@ async fn validate_warns_of_rules_that_can_never_match_or_never_bind() {
         );
         warning.inspect(|warning| assert_has(&output.stderr, &["r.yaml:3: rule \"odd\"", warning]));
     }
+}
+
+#[tokio::test]
+async fn validate_takes_files_together_and_no_folder_without_any() {
+    let (dir, empty) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    std::fs::write(
+        dir.path().join("base.yaml"),
+        "rules: [{name: base, match: [key], rate: 1}]",
+    )
+    .unwrap();
+    let yaml = "rules: [{name: more, overrides: base, match: [key=a], rate: 2}]";
+    assert_eq!(
+        on_file(yaml, &["validate", dir.path().to_str().unwrap()])
+            .await
+            .code,
+        0
+    );
+    let output = on_file(yaml, &["validate", empty.path().to_str().unwrap()]).await;
+    assert!(
+        output.code == 1 && output.stderr.contains("holds no rule files"),
+        "{output:?}"
+    );
 }
 
 #[tokio::test]

@@ -55,7 +55,7 @@ async fn what_that_service_refuses_or_ignores_is_refused_with_its_line() {
             "{key: a, unit: day}".into(),
             "belongs directly under `rate_limit`",
         ),
-        ("plain".into(), "mapping"),
+        ("plain".into(), "expected fields"),
         (
             with_limit("unit: fortnight"),
             "invalid `unit` \"fortnight\"",
