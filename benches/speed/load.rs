@@ -47,7 +47,7 @@ impl Load {
     /// As fast as the server goes, with 256 calls in flight on as few connections as can carry them.
     pub fn full(work: &Arc<Work>) -> Self {
         let (connections, in_flight) = match work.api {
-            Api::Grpc { .. } => (1, 256),
+            Api::Http2 { .. } => (1, 256),
             Api::Http1 => (256, 256),
         };
         Self {

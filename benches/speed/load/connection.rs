@@ -51,7 +51,7 @@ impl Connection {
         }
         let mut output = Vec::new();
         let protocol: Box<dyn Protocol> = match api {
-            Api::Grpc { path } => Box::new(Http2::new(path, &mut output)),
+            Api::Http2 { path, headers } => Box::new(Http2::new(path, headers, &mut output)),
             Api::Http1 => Box::new(Http1::default()),
         };
         let input = Vec::new();

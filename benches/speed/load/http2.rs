@@ -1,5 +1,5 @@
-//! Unary gRPC over HTTP/2 (RFC 9113), for requests that fit in one frame. Response headers are not
-//! decoded: a call has failed if its stream ends without a message.
+//! Unary gRPC or JSON over HTTP/2 (RFC 9113), for requests that fit in one frame. Response headers
+//! are not decoded: a call has failed if its stream ends without a decision.
 
 use std::time::Instant;
 
@@ -47,11 +47,11 @@ struct Call {
 }
 
 impl Http2 {
-    pub fn new(path: &str, output: &mut Vec<u8>) -> Self {
+    pub fn new(path: &str, headers: &[[&str; 2]], output: &mut Vec<u8>) -> Self {
         output.extend_from_slice(PREFACE);
         write_frame(output, kind::SETTINGS, 0, 0, &[]);
         Self {
-            headers: Headers::new(path),
+            headers: Headers::new(path, headers),
             next_stream: 1,
             open: HashMap::default(),
             max_streams: 0,
@@ -106,10 +106,6 @@ impl Protocol for Http2 {
                     let call = self.open.get_mut(&stream).context("an answer to no call")?;
                     call.answer.get_or_insert_with(|| read_answer(payload));
                 }
-                kind::HEADERS if flags & END_STREAM != 0 => {
-                    let call = self.open.remove(&stream).context("an answer to no call")?;
-                    tally.record(call.answer.unwrap_or(Answer::Failed), now - call.due);
-                }
                 kind::RST_STREAM => {
                     if let Some(call) = self.open.remove(&stream) {
                         tally.record(Answer::Failed, now - call.due);
@@ -126,6 +122,10 @@ impl Protocol for Http2 {
                 kind::GOAWAY => bail!("the server sent GOAWAY: {}", payload.escape_ascii()),
                 _ => {}
             }
+            if matches!(kind, kind::DATA | kind::HEADERS) && flags & END_STREAM != 0 {
+                let call = self.open.remove(&stream).context("an answer to no call")?;
+                tally.record(call.answer.unwrap_or(Answer::Failed), now - call.due);
+            }
         }
         if self.receive_window < i64::from(GRANT / 2) {
             write_frame(output, kind::WINDOW_UPDATE, 0, 0, &GRANT.to_be_bytes());
@@ -135,14 +135,16 @@ impl Protocol for Http2 {
     }
 }
 
-/// In both APIs the decision is field 1, which encoders write first: 1 for `OK` and for
+/// In both gRPC APIs the decision is field 1, which encoders write first: 1 for `OK` and for
 /// `allowed: true`, 2 for `OVER_LIMIT`, and left out for `allowed: false`.
 fn read_answer(body: &[u8]) -> Answer {
     const FIELD_1: u8 = 1 << 3;
-    match body.get(5..7) {
-        Some([FIELD_1, 1]) => Answer::Allowed,
-        Some(_) => Answer::Denied,
-        None => Answer::Failed,
+    match body {
+        [0, _, _, _, _, FIELD_1, 1, ..] => Answer::Allowed,
+        [0, _, _, _, _, _, _, ..] => Answer::Denied,
+        json if json.starts_with(br#"{"allowed":true"#) => Answer::Allowed,
+        json if json.starts_with(br#"{"allowed":false"#) => Answer::Denied,
+        _ => Answer::Failed,
     }
 }
 
@@ -154,19 +156,13 @@ struct Headers {
 }
 
 impl Headers {
-    fn new(path: &str) -> Self {
+    fn new(path: &str, others: &[[&str; 2]]) -> Self {
         const INDEXED: u8 = 0x80;
         const NEW_ENTRY: u8 = 0x40;
         const METHOD_POST: u8 = 3;
         const SCHEME_HTTP: u8 = 6;
         const NEWEST_ENTRY: u8 = 62;
-        let fields = [
-            [":path", path],
-            [":authority", "bench"],
-            ["te", "trailers"],
-            ["content-type", "application/grpc"],
-            ["grpc-timeout", "10S"],
-        ];
+        let fields = [&[[":path", path], [":authority", "bench"]], others].concat();
         let mut indexed = vec![INDEXED | METHOD_POST, INDEXED | SCHEME_HTTP];
         let mut spelled_out = indexed.clone();
         for (field, age) in fields.iter().zip((0..fields.len() as u8).rev()) {

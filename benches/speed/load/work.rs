@@ -11,8 +11,22 @@ pub const KEY: &str = "########";
 
 #[derive(Clone, Copy, Hash)]
 pub enum Api {
-    Grpc { path: &'static str },
+    Http2 {
+        path: &'static str,
+        headers: &'static [[&'static str; 2]],
+    },
     Http1,
+}
+
+impl Api {
+    fn grpc(path: &'static str) -> Self {
+        let headers = &[
+            ["te", "trailers"],
+            ["content-type", "application/grpc"],
+            ["grpc-timeout", "10S"],
+        ];
+        Self::Http2 { path, headers }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -55,16 +69,25 @@ impl Work {
             let descriptors: Vec<_> = descriptors.iter().map(String::as_str).collect();
             grpc_body(&request(domain, &descriptors))
         });
-        Self::new(Api::Grpc { path }, requests, keys)
+        Self::new(Api::grpc(path), requests, keys)
     }
 
     pub fn route_key(route: &str, keys: u32) -> Arc<Self> {
         let path = "/rategate.v1.RateLimiter/ShouldRateLimit";
-        Self::new(Api::Grpc { path }, [grpc_body(&call(route, KEY))], keys)
+        Self::new(Api::grpc(path), [grpc_body(&call(route, KEY))], keys)
     }
 
-    pub fn http_json(route: &str, keys: u32) -> Arc<Self> {
-        let body = serde_json::json!({"route": route, "key": KEY}).to_string();
+    pub fn json_over_http2(route: &str, keys: u32) -> Arc<Self> {
+        let (path, headers) = ("/v1/check", &[["content-type", "application/json"]]);
+        Self::new(
+            Api::Http2 { path, headers },
+            [json_body(route).into()],
+            keys,
+        )
+    }
+
+    pub fn json_over_http1(route: &str, keys: u32) -> Arc<Self> {
+        let body = json_body(route);
         let request = format!(
             "POST /v1/check HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json\r\n\
              content-length: {}\r\n\r\n{body}",
@@ -120,6 +143,10 @@ impl Template {
         let key_offsets = (0..bytes.len()).filter(is_key).collect();
         Self { bytes, key_offsets }
     }
+}
+
+fn json_body(route: &str) -> String {
+    serde_json::json!({"route": route, "key": KEY}).to_string()
 }
 
 /// A message behind gRPC's prefix: not compressed, and so many bytes long.

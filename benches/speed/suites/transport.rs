@@ -21,9 +21,14 @@ pub async fn apis(lab: &Lab) -> Result<()> {
             Load::full(&Work::route_key("orders", keys)),
         ),
         Case::new(
-            "HTTP JSON, 256 connections",
+            "JSON over HTTP/2",
             &http,
-            Load::full(&Work::http_json("orders", keys)),
+            Load::full(&Work::json_over_http2("orders", keys)),
+        ),
+        Case::new(
+            "JSON over HTTP/1.1, 256 connections",
+            &http,
+            Load::full(&Work::json_over_http1("orders", keys)),
         ),
         Case::new(
             "Envoy's API, 256 connections",
@@ -34,7 +39,8 @@ pub async fn apis(lab: &Lab) -> Result<()> {
     let rows = lab.compare("The APIs", &cases).await?.rows;
     rows[1].versus(&rows[0], RATE, Target::AtLeast(0.9));
     rows[2].versus(&rows[0], RATE, Target::AtLeast(0.5));
-    rows[2].versus(&rows[3], RATE, Target::None);
+    rows[3].versus(&rows[0], RATE, Target::AtLeast(0.5));
+    rows[3].versus(&rows[4], RATE, Target::None);
     Ok(())
 }
 
