@@ -163,7 +163,10 @@ impl Tally {
 }
 
 /// Clones the key only when it is new: its reference count is shared by all workers.
-fn entry<'a, T: Default>(map: &'a mut HashMap<Arc<RuleId>, T>, id: &Arc<RuleId>) -> &'a mut T {
+pub(super) fn entry<'a, T: Default>(
+    map: &'a mut HashMap<Arc<RuleId>, T>,
+    id: &Arc<RuleId>,
+) -> &'a mut T {
     if !map.contains_key(id) {
         return map.entry(id.clone()).or_default();
     }

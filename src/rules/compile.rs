@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashMapExt};
+use foldhash::{HashMap, HashMapExt, HashSet};
 use jiff::Timestamp;
 
 use super::naming::BucketNamer;
@@ -216,6 +216,8 @@ fn check_fields(spec: &RuleSpec) -> Result<(), RuleError> {
 struct Drafts<'a> {
     all: Vec<Draft<'a>>,
     places: HashMap<Name<'a>, usize>,
+    /// Most rules have the same few, and decisions find a shared one in the CPU's cache.
+    per_lists: HashSet<Arc<[String]>>,
 }
 
 /// Sorts a family together, winner first: deepest, then most exact terms, then narrowest.
@@ -223,7 +225,11 @@ type Rank = (u32, Reverse<(usize, usize, usize)>);
 
 impl<'a> Drafts<'a> {
     fn extend(&mut self, draft: Option<Draft<'a>>) {
-        if let Some(draft) = draft {
+        if let Some(mut draft) = draft {
+            match self.per_lists.get(&draft.per) {
+                Some(same) => draft.per = same.clone(),
+                None => drop(self.per_lists.insert(draft.per.clone())),
+            }
             self.places
                 .insert(name_of(draft.definition), self.all.len());
             self.all.push(draft);

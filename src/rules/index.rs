@@ -26,7 +26,8 @@ pub(super) struct Index {
 #[derive(Default)]
 struct TermsOfKey {
     present: Option<TermNumber>,
-    exact: HashMap<Box<[u8]>, TermNumber>,
+    /// Short values lie in the table itself, which saves a cache miss.
+    exact: HashMap<SmallVec<[u8; 16]>, TermNumber>,
     v4: PrefixMap<Ipv4Net, TermNumber>,
     v6: PrefixMap<Ipv6Net, TermNumber>,
     patterns: Option<(PatternSet, Vec<TermNumber>)>,

@@ -5,7 +5,7 @@
 //! In small groups they stay in the cache, and one group is in Redis while the next is being read.
 
 use std::future::poll_fn;
-use std::io::{self, IoSlice};
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -114,6 +114,8 @@ impl<S: AsyncRead + Unpin> AsyncRead for Rationed<S> {
     }
 }
 
+/// It offers no vectored writes. Given those, h2 makes a system call for each answer of 256 bytes
+/// or more; without them it gathers answers of up to 1 KB.
 impl<S: AsyncWrite + Unpin> AsyncWrite for Rationed<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
@@ -121,18 +123,6 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Rationed<S> {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        parts: &[IoSlice],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(context, parts)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::top::{Caller, Top};
 use super::unmatched::{Shape, Shapes};
 use crate::limiter::RuleCounts;
-use crate::limiter::tally::Tally;
+use crate::limiter::tally::{Tally, entry};
 use crate::rules::RuleId;
 
 #[derive(Default)]
@@ -53,7 +53,7 @@ impl Recent {
         let minute = current(&mut self.minutes, |m| m.number, at / 60, Self::MINUTES);
         minute.number = at / 60;
         for (id, counts) in &tally.rules {
-            *minute.rules.entry(id.clone()).or_default() += *counts;
+            *entry(&mut minute.rules, id) += *counts;
         }
         if let Some(sightings) = &mut tally.sightings {
             sightings
