@@ -6,6 +6,7 @@ mod browse;
 mod console;
 mod edit;
 mod inspect;
+mod review;
 mod routes;
 mod watch;
 

@@ -50,6 +50,12 @@ impl Api {
         }
     }
 
+    /// Counts a call that gets no decision.
+    fn refuse(&self, status: Status) -> Status {
+        self.limiter.count_refusal();
+        status
+    }
+
     /// Decides a call, and has `reply` put the decision in the caller's format.
     async fn answer<T>(
         &self,
@@ -57,10 +63,7 @@ impl Api {
         Envelope { timeout, mut span }: Envelope,
         reply: impl FnOnce(&Call, &Decision) -> T,
     ) -> Result<T, Status> {
-        let refuse = |status: Status, span: &mut Option<Span>| {
-            self.limiter.count_refusal();
-            trace::failed(span, status)
-        };
+        let refuse = |status, span: &mut Option<Span>| trace::failed(span, self.refuse(status));
         let call = call
             .map_err(|error| refuse(error.into(), &mut span))?
             .with_timeout(timeout);

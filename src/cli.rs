@@ -41,8 +41,16 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Answer rate-limit calls; `rategate serve --help` lists the settings
+    #[command(after_help = "\
+Examples:
+  rategate serve --rules rules.yaml
+  rategate serve --database-url postgres://localhost/limits --redis-url redis://localhost")]
     Serve(Box<Settings>),
     /// Serve in place of envoyproxy/ratelimit, set up by that service's variables
+    #[command(after_help = "\
+Example:
+  RUNTIME_ROOT=/data RUNTIME_SUBDIRECTORY=ratelimit \\
+  REDIS_SOCKET_TYPE=tcp REDIS_URL=localhost:6379 rategate ratelimit")]
     Ratelimit(Box<Settings>),
     Check(Box<check::Check>),
     Explain(Box<callers::Explain>),

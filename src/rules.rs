@@ -11,6 +11,7 @@ mod naming;
 mod pattern;
 mod rule;
 mod set;
+mod sharing;
 mod spec;
 mod term;
 mod text;

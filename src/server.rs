@@ -48,12 +48,7 @@ const REDIS_WAIT_PAUSE: Duration = Duration::from_millis(200);
 /// Serves until SIGTERM or SIGINT. With `drop_in`, it does so as envoyproxy/ratelimit would.
 pub fn run(settings: Settings, drop_in: Option<DropIn>) -> anyhow::Result<()> {
     logging::init(settings.process.log_format, settings.process.log_level);
-    // A thread that died would leave its connections unanswered while the probes pass.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::abort();
-    }));
+    threads::abort_on_panic();
     for notice in drop_in.iter().flat_map(|drop_in| &drop_in.notices) {
         tracing::warn!("{notice}");
     }

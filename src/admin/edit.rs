@@ -10,12 +10,12 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::browse::{RuleName, no_such_rule};
+use super::review::{Intent, review};
 use super::{Error, Operations, Result};
 use crate::rules::{Change, Definition, Origin, RuleSet, RuleSpec, printable};
 use crate::source::in_background;
 use crate::source::postgres::Editor;
 
-const MAX_LISTED_PROBLEMS: usize = 20;
 /// How long an edit waits to see itself served here. It stands either way.
 const CATCH_UP: Duration = Duration::from_secs(3);
 /// An import of this many changes does not wait.
@@ -89,7 +89,7 @@ impl Operations {
     ) -> Result<Edited> {
         let rule = rule.as_stored();
         let editor = self.editor(&options).await?;
-        self.edit(editor, options, |stored| {
+        self.edit(editor, options, Intent::Write, |stored| {
             let current = stored.get(&rule.key()).copied();
             let has_ended = rule.expires_at.is_some_and(|end| end <= Timestamp::now());
             if has_ended && current.is_some_and(|current| current.expires_at == rule.expires_at) {
@@ -116,7 +116,7 @@ impl Operations {
         options: EditOptions,
     ) -> Result<Edited> {
         let editor = self.editor(&options).await?;
-        self.edit(editor, options, |stored| {
+        self.edit(editor, options, Intent::Write, |stored| {
             let Some(&current) = stored.get(&name.key()) else {
                 let elsewhere = self
                     .other_rules()
@@ -159,7 +159,7 @@ impl Operations {
         };
 
         let (editor, mut left_alone) = (self.editor(&options).await?, 0);
-        let edited = self.edit(editor, options, |stored| {
+        let edited = self.edit(editor, options, Intent::Write, |stored| {
             let differing = rules
                 .iter()
                 .filter(|rule| stored.get(&rule.key()) != Some(rule));
@@ -194,7 +194,7 @@ impl Operations {
         if made.is_empty() {
             return Err(Error::NotFound(format!("there is no revision {revision}")));
         }
-        self.edit(editor, options, |stored| {
+        self.edit(editor, options, Intent::Restore, |stored| {
             let undo = |change: Change| {
                 let current = stored.get(&change.key()).copied().cloned();
                 if current != change.after && current != change.before {
@@ -221,6 +221,7 @@ impl Operations {
         &self,
         mut editor: Editor,
         options: EditOptions,
+        intent: Intent,
         plan: impl FnOnce(&Stored) -> Result<Vec<Change>>,
     ) -> Result<Edited> {
         let stored = editor.rules().await?;
@@ -231,7 +232,7 @@ impl Operations {
         // Checking a large edit takes about as long as writing it, so the two go side by side.
         let (others, changes) = (self.other_rules(), Arc::new(changes));
         let checked = changes.clone();
-        let checked = in_background(move || check(&others, &stored, &checked));
+        let checked = in_background(move || review(&others, &stored, &checked, intent));
         let author = printable(options.author.as_deref().unwrap_or("admin API"), 200);
         let written =
             OptionFuture::from((!options.dry_run).then(|| editor.write(&changes, &author)));
@@ -301,75 +302,4 @@ fn expect_version(
             _ => format!("someone has changed the rule {name:?} since you read it; read it again"),
         },
     ))
-}
-
-/// Refuses changes that leave any rule newly invalid, and gives warnings for the changed rules.
-fn check(
-    others: &[Arc<Definition>],
-    stored: &[Arc<Definition>],
-    changes: &[Change],
-) -> Result<Vec<String>> {
-    let changed: HashSet<_> = changes.iter().map(Change::key).collect();
-    let kept = stored
-        .iter()
-        .filter(|definition| !changed.contains(&definition.spec.key()));
-    let written = changes.iter().filter_map(|change| change.after.clone());
-    let written = written.map(|spec| {
-        Arc::new(Definition {
-            spec,
-            origin: Origin::Postgres,
-        })
-    });
-    let after: Vec<_> = others.iter().chain(kept).cloned().chain(written).collect();
-    let after = RuleSet::new(&after, None, Timestamp::now());
-
-    if !after.rejected().is_empty() {
-        let before = RuleSet::new(&[others, stored].concat(), None, Timestamp::now());
-        let known: HashSet<_> = before
-            .rejected()
-            .iter()
-            .map(|r| r.definition.spec.key())
-            .collect();
-        let is_new = |key| changed.contains(&key) || !known.contains(&key);
-        let new = after
-            .rejected()
-            .iter()
-            .filter(|r| is_new(r.definition.spec.key()));
-        let problems = new.map(|r| {
-            format!(
-                "the rule {:?} would be invalid: {}",
-                r.definition.spec.name, r.error
-            )
-        });
-        let problems: Vec<_> = problems.take(MAX_LISTED_PROBLEMS).collect();
-        if !problems.is_empty() {
-            return Err(Error::Invalid(problems.join("\n")));
-        }
-    }
-    let rules = after
-        .active()
-        .iter()
-        .filter(|rule| changed.contains(&(&*rule.id.domain, &*rule.id.name)));
-    let warnings = rules.filter_map(|rule| {
-        Some(format!(
-            "rule {:?}: {}",
-            rule.id.name,
-            after.warning_for(rule)?
-        ))
-    });
-    Ok(changes
-        .iter()
-        .filter_map(ends_for_good)
-        .chain(warnings)
-        .take(MAX_LISTED_PROBLEMS)
-        .collect())
-}
-
-/// An end given to a standing limit is easily taken for an end to the edit.
-fn ends_for_good(change: &Change) -> Option<String> {
-    let (before, after) = change.before.as_ref().zip(change.after.as_ref())?;
-    let newly_ends = before.expires_at.is_none() && after.expires_at.is_some();
-    (newly_ends && after.overrides.is_none()).then(|| {
-        format!("rule {:?}: the whole rule ends then, not just this edit; to change a limit for a while, add an override", change.name)
-    })
 }

@@ -40,6 +40,7 @@ pub struct Source {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Redis {
     pub name: String,
+    /// It can be reached, and has failed no call in the last seconds.
     pub up: bool,
     pub last_error: Option<String>,
 }
@@ -136,7 +137,7 @@ impl Operations {
             })),
             redis: replica.redis.as_ref().map(|redis| Redis {
                 name: redis.address.to_string(),
-                up: redis.health.is_up(),
+                up: redis.health.is_well(),
                 last_error: redis.health.last_error(),
             }),
         })

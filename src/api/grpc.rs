@@ -81,7 +81,7 @@ impl Grpc {
         Box::pin(async move {
             let answered = match read::<In>(body).await {
                 Ok(message) => answer(api, message, envelope),
-                Err(status) => return Ok(status.into_http()),
+                Err(status) => return Ok(api.refuse(status).into_http()),
             };
             Ok(answered.await.map_or_else(Status::into_http, write))
         })

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use axum::body::{Body, Bytes, to_bytes};
+use axum::body::{Body, to_bytes};
 use axum::extract::{Request, State};
 use axum::http::{HeaderName, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -16,6 +16,7 @@ use tonic::Status;
 
 use super::{Api, MAX_MESSAGE_BYTES, SMALL_MESSAGE_BYTES};
 use crate::limiter::BadCall;
+use crate::proto::envoy::RateLimitRequest;
 use crate::proto::envoy::rate_limit_response::Code;
 use crate::proto::v1::{Reason, ShouldRateLimitRequest, ShouldRateLimitResponse};
 
@@ -74,18 +75,27 @@ impl<'a> From<&'a ShouldRateLimitResponse> for Answer<'a> {
     }
 }
 
-async fn read(api: &Api, request: Request) -> Result<Bytes, Status> {
+async fn read<T>(
+    api: &Api,
+    request: Request,
+    parse: fn(&[u8]) -> Result<T, Status>,
+) -> Result<T, Status> {
     let body = Body::new(api.budget.meter(request.into_body()));
     let too_long =
         |_| Status::out_of_range(format!("a body may be {MAX_MESSAGE_BYTES} bytes at most"));
-    let body = to_bytes(body, MAX_MESSAGE_BYTES).await;
-    body.map_err(|error| Status::try_from_error(error.into()).unwrap_or_else(too_long))
+    to_bytes(body, MAX_MESSAGE_BYTES)
+        .await
+        .map_err(|error| Status::try_from_error(error.into()).unwrap_or_else(too_long))
+        .and_then(|body| parse(&body))
+        .map_err(|status| api.refuse(status))
 }
 
 async fn check(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
     let envelope = api.envelope("POST /v1/check", request.headers());
-    let body = read(&api, request).await?;
-    let question: Question = serde_json::from_slice(&body).map_err(malformed)?;
+    let question: Question = read(&api, request, |body| {
+        serde_json::from_slice(body).map_err(malformed)
+    })
+    .await?;
     let request = ShouldRateLimitRequest {
         route: question.route,
         key: question.key,
@@ -106,17 +116,7 @@ async fn check(State(api): State<Arc<Api>>, request: Request) -> Result<Response
 /// Envoy's messages in proto3 JSON.
 async fn descriptors(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
     let envelope = api.envelope("POST /json", request.headers());
-    let body = read(&api, request).await?;
-    if body.len() > SMALL_MESSAGE_BYTES {
-        count_items(&body)?;
-    }
-    let mut json = serde_json::Deserializer::from_slice(&body);
-    let request = DynamicMessage::deserialize(message("RateLimitRequest"), &mut json);
-    let request = request.and_then(|request| json.end().map(|()| request));
-    let request = request
-        .map_err(malformed)?
-        .transcode_to()
-        .map_err(malformed)?;
+    let request = read(&api, request, parse_descriptors).await?;
     let response = api.answer_envoy(request, envelope).await?;
 
     let mut body = DynamicMessage::new(message("RateLimitResponse"));
@@ -128,6 +128,19 @@ async fn descriptors(State(api): State<Arc<Api>>, request: Request) -> Result<Re
     };
     let headers = response.response_headers_to_add.iter();
     Ok(reply(status, headers.map(|h| (&h.key, &h.value)), body))
+}
+
+fn parse_descriptors(body: &[u8]) -> Result<RateLimitRequest, Status> {
+    if body.len() > SMALL_MESSAGE_BYTES {
+        count_items(body)?;
+    }
+    let mut json = serde_json::Deserializer::from_slice(body);
+    let request = DynamicMessage::deserialize(message("RateLimitRequest"), &mut json);
+    let request = request.and_then(|request| json.end().map(|()| request));
+    request
+        .map_err(malformed)?
+        .transcode_to()
+        .map_err(malformed)
 }
 
 /// Checks the limits with items that take up no memory. Malformed JSON is left to the real reader.
@@ -177,8 +190,8 @@ fn reply<'a>(
 
 struct Failure(Status);
 
-fn malformed(error: impl std::fmt::Display) -> Failure {
-    Failure(Status::invalid_argument(format!("malformed body: {error}")))
+fn malformed(error: impl std::fmt::Display) -> Status {
+    Status::invalid_argument(format!("malformed body: {error}"))
 }
 
 impl From<Status> for Failure {

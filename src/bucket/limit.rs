@@ -25,6 +25,7 @@ pub struct Limit {
     capacity: u64,
     overdraft: bool,
     refill: Refill,
+    hold: Micros,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -64,6 +65,7 @@ impl Limit {
             capacity,
             overdraft: false,
             refill: Refill::new(rate, period.micros()),
+            hold: 0,
         })
     }
 
@@ -74,6 +76,22 @@ impl Limit {
 
     pub fn with_overdraft(self, overdraft: bool) -> Self {
         Self { overdraft, ..self }
+    }
+
+    /// For a token bucket that is shared with a larger limit, which takes `hold` to refill.
+    /// Forgetting that one's excess any sooner would hand it free tokens.
+    pub fn with_hold(self, hold: Micros) -> Self {
+        Self { hold, ..self }
+    }
+
+    /// How long a token bucket keeps usage that is above its ceiling.
+    pub fn hold(&self) -> Micros {
+        self.hold
+    }
+
+    /// How long a token bucket takes to come back from its ceiling.
+    pub fn refill_time(&self) -> Micros {
+        self.refill.returned_at(Usage::default(), self.ceiling())
     }
 
     pub fn algorithm(&self) -> Algorithm {
@@ -129,7 +147,7 @@ impl Limit {
     /// Brings `usage` up to `now`. The methods below expect that this has been done.
     pub(super) fn advance(&self, usage: Usage, now: Micros) -> Usage {
         match self.algorithm {
-            Algorithm::TokenBucket => self.refill.advance(usage, self.ceiling(), now),
+            Algorithm::TokenBucket => self.refill.advance(usage, self.ceiling(), self.hold, now),
             Algorithm::FixedWindow | Algorithm::SlidingWindow => window::advance(self, usage, now),
         }
     }
@@ -145,10 +163,7 @@ impl Limit {
     /// When `tokens` will be there, given that they fit the capacity but are not there now.
     pub(super) fn available_at(&self, usage: Usage, tokens: u64) -> Micros {
         match self.algorithm {
-            Algorithm::TokenBucket => {
-                let missing = usage.used + tokens - self.capacity;
-                self.refill.returned_at(usage, missing)
-            }
+            Algorithm::TokenBucket => self.refilled_at(usage, self.capacity - tokens),
             Algorithm::FixedWindow => self.period.window(usage.at).end,
             Algorithm::SlidingWindow => window::slides_to_fit_at(self, usage, tokens),
         }
@@ -157,13 +172,24 @@ impl Limit {
     /// When the bucket will be full again, so that a store can forget it.
     pub fn full_at(&self, usage: Usage) -> Micros {
         match self.algorithm {
-            Algorithm::TokenBucket => self.refill.returned_at(usage, usage.used),
+            Algorithm::TokenBucket => self.refilled_at(usage, 0),
             Algorithm::SlidingWindow if usage.used > 0 => {
                 let next = self.period.window(usage.at).end;
                 self.period.window(next).end
             }
             Algorithm::FixedWindow | Algorithm::SlidingWindow => self.period.window(usage.at).end,
         }
+    }
+
+    /// When a token bucket will have only `level` in use.
+    fn refilled_at(&self, usage: Usage, level: u64) -> Micros {
+        let missing = usage.used.min(self.ceiling()).saturating_sub(level);
+        let hold = if usage.used > self.ceiling() {
+            self.hold
+        } else {
+            0
+        };
+        self.refill.returned_at(usage, missing).max(usage.at + hold)
     }
 
     pub(super) fn take(&self, usage: Usage, cost: u64) -> Usage {

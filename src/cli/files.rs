@@ -25,6 +25,9 @@ pub struct Validate {
     /// Exit 1 on warnings too
     #[arg(long)]
     strict: bool,
+    /// Read every file, whatever its name, as `rategate ratelimit` does
+    #[arg(long)]
+    as_ratelimit: bool,
     /// Print the errors and warnings as JSON
     #[arg(long)]
     json: bool,
@@ -34,7 +37,11 @@ pub struct Validate {
 
 impl Validate {
     pub fn run(self) -> Result<bool> {
-        let (count, errors, warnings) = match read(&self.paths, self.format.options()) {
+        let convention = match self.as_ratelimit {
+            true => Convention::Ratelimit,
+            false => Convention::Ours,
+        };
+        let (count, errors, warnings) = match read(&self.paths, convention, self.format.options()) {
             Ok(rules) => (rules.count(), problems(&rules), warnings(&rules)),
             Err(BadStart(errors)) => (0, errors, Vec::new()),
         };
@@ -72,7 +79,7 @@ pub struct Convert {
 
 impl Convert {
     pub fn run(self) -> Result<()> {
-        let rules = read(&[&self.path], self.format.options())?;
+        let rules = read(&[&self.path], Convention::Ratelimit, self.format.options())?;
         ensure!(problems(&rules).is_empty(), BadStart(problems(&rules)));
         ensure!(
             !rules.trees().is_empty(),
@@ -120,7 +127,7 @@ impl Convert {
 }
 
 pub fn read_for_postgres(path: &Path) -> Result<Contribution> {
-    let files = read_files(&[path])?;
+    let files = read_files(&[path], Convention::Ours)?;
     ensure!(
         files.trees.is_empty(),
         "Postgres holds only our own rules; `rategate rules convert` turns `descriptors` into them"
@@ -139,8 +146,12 @@ pub fn locate_faults(files: &Contribution) -> Option<BadStart> {
     (!invalid.is_empty()).then_some(BadStart(invalid))
 }
 
-fn read(paths: &[impl AsRef<Path>], options: TreeOptions) -> Result<RuleSet, BadStart> {
-    let files = read_files(paths)?;
+fn read(
+    paths: &[impl AsRef<Path>],
+    convention: Convention,
+    options: TreeOptions,
+) -> Result<RuleSet, BadStart> {
+    let files = read_files(paths, convention)?;
     Ok(
         RuleSet::new(&files.definitions, None, Timestamp::now()).with_trees(
             &files.trees,
@@ -150,8 +161,11 @@ fn read(paths: &[impl AsRef<Path>], options: TreeOptions) -> Result<RuleSet, Bad
     )
 }
 
-fn read_files(paths: &[impl AsRef<Path>]) -> Result<Contribution, BadStart> {
-    let open = |path: &Path| match Files::open(path, Convention::Ours)? {
+fn read_files(
+    paths: &[impl AsRef<Path>],
+    convention: Convention,
+) -> Result<Contribution, BadStart> {
+    let open = |path: &Path| match Files::open(path, convention)? {
         files if files.is_empty() => Err(BadStart(vec![format!(
             "{} holds no rule files",
             path.display()

@@ -145,7 +145,10 @@ impl ShowStatus {
                 Some(redis) if redis.up => [redis.name.clone(), "up".into()],
                 Some(redis) => [
                     redis.name.clone(),
-                    format!("down: {}", redis.last_error.as_deref().unwrap_or_default()),
+                    format!(
+                        "failing: {}",
+                        redis.last_error.as_deref().unwrap_or_default()
+                    ),
                 ],
             });
             rows.extend(

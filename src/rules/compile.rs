@@ -11,6 +11,7 @@ use jiff::Timestamp;
 
 use super::naming::BucketNamer;
 use super::rule::{Kind, Written};
+use super::sharing::set_holds;
 use super::{Definition, Effect, Mode, Origin, Rule, RuleId, RuleSpec, Term, TermError};
 use crate::bucket::{LimitError, MAX_TOKENS, Period, Role};
 
@@ -122,6 +123,10 @@ pub(super) fn compile(
         a.cmp(b).then_with(|| a_rule.id.name.cmp(&b_rule.id.name))
     });
     compiled.rules = ranked.into_iter().map(|(_, rule)| *rule).collect();
+    let families = compiled.rules.chunk_by_mut(|a, b| a.family() == b.family());
+    families
+        .filter(|family| family.len() > 1)
+        .for_each(set_holds);
     compiled
 }
 
@@ -220,8 +225,8 @@ struct Drafts<'a> {
     per_lists: HashSet<Arc<[String]>>,
 }
 
-/// Sorts a family together, winner first: deepest, then most exact terms, then narrowest.
-type Rank = (u32, Reverse<(usize, usize, usize)>);
+/// Sorts a family together, winner first: deepest, most exact terms, narrowest, a block.
+type Rank = (u32, Reverse<(usize, usize, usize, bool)>);
 
 impl<'a> Drafts<'a> {
     fn extend(&mut self, draft: Option<Draft<'a>>) {
@@ -299,7 +304,11 @@ impl<'a> Drafts<'a> {
         };
         let exact = draft.terms.iter().filter(|term| term.is_exact());
         let narrowness = draft.terms.iter().map(Term::narrowness).sum();
-        let rank = (family as u32, Reverse((depth, exact.count(), narrowness)));
+        let blocks = matches!(effect, Effect::Block(_));
+        let rank = (
+            family as u32,
+            Reverse((depth, exact.count(), narrowness, blocks)),
+        );
         Ok(Some((rank, rule.into())))
     }
 }

@@ -96,6 +96,10 @@ impl Rule {
         }
     }
 
+    pub(super) fn family(&self) -> Option<u32> {
+        self.written().map(|written| written.family)
+    }
+
     pub fn leaf(&self) -> Option<&Leaf> {
         match &self.kind {
             Kind::Leaf(leaf) => Some(leaf),

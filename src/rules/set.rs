@@ -127,7 +127,7 @@ impl RuleSet {
     pub fn applying(&self, domain: &str, entries: &[Entry]) -> Rules<'_> {
         let mut rules = self.matching(domain, entries);
         if rules.len() > 1 {
-            rules.dedup_by_key(|rule| rule.written().map(|written| written.family));
+            rules.dedup_by_key(|rule| rule.family());
             if rules.iter().any(|rule| rule.exempts()) {
                 rules.retain(|rule| !matches!(rule.effect, Effect::Limit(_)));
             }

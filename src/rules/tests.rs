@@ -377,3 +377,32 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_block_wins_a_tie_between_overrides() {
+    let set = valid(json!([
+        {"name": "root", "match": ["key"], "rate": 1},
+        {"name": "pro", "overrides": "root", "match": ["plan=pro"], "rate": 9},
+        {"name": "stop", "overrides": "root", "match": ["key=eve"], "rate": 0},
+    ]));
+    assert_eq!(applying(&set, "key=eve,plan=pro"), "stop");
+}
+
+#[test]
+fn a_limit_holds_excess_only_for_larger_ones_that_can_take_turns_with_it() {
+    let set = valid(json!([
+        {"name": "root", "match": ["key"], "rate": 10},
+        {"name": "trial", "overrides": "root", "match": ["plan=trial"], "rate": 1},
+        {"name": "pro", "overrides": "root", "match": ["plan=pro"], "rate": 10, "burst": 50},
+        {"name": "acme", "overrides": "root", "match": ["key=acme"], "rate": 10, "burst": 70},
+        {"name": "team", "overrides": "root", "match": ["team"], "per": ["team"], "rate": 1, "burst": 99},
+    ]));
+    let seconds = |name| match rule(&set, name).effect {
+        Effect::Limit(limit) => limit.hold() / 1_000_000,
+        _ => panic!(),
+    };
+    assert_eq!(
+        ["root", "trial", "pro", "acme", "team"].map(seconds),
+        [5, 7, 7, 0, 0]
+    );
+}

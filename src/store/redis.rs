@@ -1,5 +1,6 @@
 //! Buckets in Redis, shared by every replica.
 
+mod access;
 mod address;
 mod batch;
 mod health;
@@ -12,17 +13,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use redis::{ErrorKind, RedisError, RedisResult};
+use redis::RedisResult;
 use tokio::sync::oneshot;
 
+pub use self::access::{Refusal, check_access};
 pub use self::address::{AddressError, RedisAddress};
 pub use self::health::Health;
 use self::key::{TAG_COUNT, tag_of};
 use self::lane::Lane;
-use self::link::Link;
-use self::nodes::{CONNECT_TIMEOUT, Nodes, within};
+use self::nodes::Nodes;
 use super::{Access, Clock};
-use crate::bucket::{Action, BucketId, Charge, Outcome, Role};
+use crate::bucket::{Charge, Outcome, Role};
 
 /// One per process.
 pub struct RedisSettings {
@@ -127,55 +128,4 @@ async fn answered(answer: oneshot::Receiver<Vec<Outcome>>, by: Option<Instant>) 
         None => Some(answer.await),
     };
     answer.and_then(Result::ok).unwrap_or_default()
-}
-
-/// A Redis that answers but will not serve us: a setting to mend, where an outage would pass.
-#[derive(Debug, thiserror::Error)]
-#[error("{problem}: {cause}")]
-pub struct Refusal {
-    problem: &'static str,
-    cause: RedisError,
-}
-
-/// Runs the script once, as a call would, and says whether Redis was there. One that is away is
-/// no refusal.
-pub async fn check_access(settings: &Arc<RedisSettings>) -> Result<bool, Refusal> {
-    let Err(cause) = within(2 * CONNECT_TIMEOUT, try_script(settings)).await else {
-        return Ok(true);
-    };
-    let text = cause.to_string();
-    let problem = match cause.code() {
-        _ if cause.kind() == ErrorKind::AuthenticationFailed => "Redis refuses the password",
-        Some("NOAUTH" | "WRONGPASS") => "Redis wants a valid password",
-        Some("NOPERM") => "the Redis user may not run scripts on our keys",
-        _ if text.contains("can't run this command") => "the Redis user lacks a command",
-        _ if text.contains("unknown command") => "Redis does not run scripts",
-        Some("MOVED" | "CROSSSLOT") => "this Redis is a Cluster node; use redis+cluster://",
-        _ if text.contains("cluster support disabled") => "this Redis is no Cluster; use redis://",
-        _ if text.contains("DB index") => "Redis has no such database",
-        _ if text.contains("syntax error") => "Redis 6.2 or later is needed",
-        _ if text.contains("certificate") || text.contains("Certificate") => "TLS to Redis fails",
-        _ => {
-            settings.health.failed(&cause);
-            return Ok(false);
-        }
-    };
-    Err(Refusal { problem, cause })
-}
-
-async fn try_script(settings: &Arc<RedisSettings>) -> RedisResult<()> {
-    let nodes = Arc::new(Nodes::new(settings.address.clone())?);
-    let link = Link::open(settings, &nodes, 0).await?;
-    // Two hash tags show up a Cluster node that was given as a single server.
-    let buckets = if nodes.is_cluster() { 0..1 } else { 0..2 };
-    for action in [Action::Take, Action::Refund] {
-        let charge = |bucket| Charge {
-            cost: 1,
-            action,
-            ..Charge::refill(BucketId(bucket))
-        };
-        let charges: Vec<_> = buckets.clone().map(charge).collect();
-        link.settle(vec![&charges], Access::Write).await?;
-    }
-    Ok(())
 }

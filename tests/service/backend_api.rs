@@ -6,7 +6,7 @@ use rategate::proto::v1::{Reason, ShouldRateLimitRequest, ShouldRateLimitRespons
 use serde_json::{Value, json};
 use tonic::Code;
 
-use crate::support::{Rategate, call, http};
+use crate::support::{Rategate, call, http, request};
 
 const RULES: &str = "
 rules:
@@ -253,4 +253,57 @@ async fn over_http_a_denial_is_429_and_an_empty_key_403() {
     let reply = post(json!({"route": "orders", "kye": "ann"})).await;
     assert_eq!(reply.status(), 400);
     assert!(reply.text().await.unwrap().contains("kye"));
+}
+
+#[tokio::test]
+async fn a_call_under_a_lower_limit_frees_nothing_for_the_override_that_shares_its_bucket() {
+    let server = start(&[]).await;
+    let as_pro = async |cost| {
+        let mut call = call("orders", "ann");
+        call.attributes.insert("plan".into(), "pro".into());
+        call.cost = Some(cost);
+        server.grpc.send(call).await.unwrap().allowed
+    };
+    assert!(as_pro(100).await);
+    assert!(!server.grpc.check("orders", "ann").await.allowed);
+    assert!(!as_pro(1).await);
+}
+
+#[tokio::test]
+async fn the_ietf_headers_list_every_limit_that_has_a_say() {
+    let rules = "rules:
+      - {name: hourly, match: [key], rate: 2, period: 1h}
+      - {name: quick, match: [key], rate: 5, period: 500ms, burst: 9}
+      - {name: trial, match: [key], rate: 1, mode: shadow}
+      - {name: banned, match: [key=mallory], rate: 0}";
+    let settings = Rategate::builder().rules(rules);
+    let server = settings
+        .args(["--headers", "ietf", "--envoy-headers", "ietf"])
+        .start()
+        .await;
+    let expected = headers(&[
+        ("RateLimit", r#""hourly";r=1;t=1800, "quick";r=8;t=1"#),
+        (
+            "RateLimit-Policy",
+            r#""hourly";q=2;w=3600, "quick";q=10;w=1"#,
+        ),
+    ]);
+    assert_eq!(server.grpc.check("orders", "ann").await.headers, expected);
+    let for_envoy = server.grpc.envoy(request("default", &["key=bob"])).await;
+    let for_envoy = for_envoy.unwrap().response_headers_to_add.into_iter();
+    assert_eq!(
+        BTreeMap::from_iter(for_envoy.map(|h| (h.key, h.value))),
+        expected
+    );
+
+    let denied = server.grpc.charge("orders", "ann", 2).await.headers;
+    assert!((1790..=1800).contains(&denied["Retry-After"].parse::<u32>().unwrap()));
+    let blocked = [
+        ("RateLimit", r#""banned";r=0"#),
+        ("RateLimit-Policy", r#""banned";q=0"#),
+    ];
+    assert_eq!(
+        server.grpc.check("orders", "mallory").await.headers,
+        headers(&blocked)
+    );
 }

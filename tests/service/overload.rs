@@ -31,17 +31,18 @@ async fn a_connection_past_the_cap_is_closed_and_counted_while_probes_pass() {
 }
 
 #[tokio::test]
-async fn an_old_connection_is_retired_without_failing_a_call() {
-    let server = Rategate::builder()
-        .args(["--max-connection-age", "200ms"])
+async fn an_old_connection_is_retired_without_failing_its_calls() {
+    let redis = Redis::start().await;
+    let settings = Rategate::builder().redis(&redis);
+    let server = settings
+        .args(["--max-connection-age", "500ms", "--redis-timeout", "1500ms"])
         .start()
         .await;
-    server.grpc.check("orders", "ann").await;
+    // So that the call outlasts its connection's age.
+    redis.process.freeze();
+    assert!(server.grpc.check("orders", "ann").await.degraded);
     server.wait_for_metric("rategate_connections", 0).await;
-    for _ in 0..50 {
-        server.grpc.look("orders", "ann").await;
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
+    assert!(server.grpc.check("orders", "ann").await.allowed);
 }
 
 #[tokio::test]
@@ -85,6 +86,67 @@ async fn a_body_past_the_limit_is_refused_by_name() {
         .unwrap();
     assert_eq!(response.status(), 413);
     assert!(response.text().await.unwrap().contains("4194304"));
+    let status = server
+        .grpc
+        .send(call("orders", &"k".repeat(4 << 20)))
+        .await
+        .unwrap_err();
+    assert_eq!(status.code(), Code::OutOfRange);
+    assert!(status.message().contains("4194304"), "{status}");
+}
+
+#[tokio::test]
+async fn each_call_that_is_refused_is_counted_once() {
+    let server = Rategate::builder().start().await;
+    let too_long = " ".repeat((4 << 20) + 1);
+    for path in ["json", "v1/check"] {
+        for body in ["{", r#"{"rote": "a"}"#, "{}", &too_long] {
+            let request = http()
+                .build()
+                .unwrap()
+                .post(format!("http://{}/{path}", server.http_addr));
+            assert!(
+                request
+                    .body(body.to_owned())
+                    .send()
+                    .await
+                    .unwrap()
+                    .status()
+                    .is_client_error()
+            );
+        }
+    }
+    server
+        .grpc
+        .send(call("orders", &too_long))
+        .await
+        .unwrap_err();
+    server
+        .grpc
+        .envoy(crate::support::request("d", &["k=v"; 1025]))
+        .await
+        .unwrap_err();
+    let refused = server
+        .metrics()
+        .await
+        .sum("rategate_calls_total", &[("result", "refused")]);
+    assert_eq!(refused, 10.0);
+}
+
+#[tokio::test]
+async fn buckets_dropped_from_memory_are_counted() {
+    let settings =
+        Rategate::builder().args(["--max-local-buckets", "256", "--default-limit", "1/1d"]);
+    let server = settings.start().await;
+    let keys: Vec<_> = (0..600).map(|n| n.to_string()).collect();
+    join_all(keys.iter().map(|key| server.grpc.check("orders", key))).await;
+    let metrics = server.metrics().await;
+    let [held, dropped] = ["rategate_local_buckets", "rategate_local_evictions_total"]
+        .map(|name| metrics.value(name));
+    assert!(
+        held <= 256.0 && held + dropped == 600.0,
+        "{held} and {dropped}"
+    );
 }
 
 #[tokio::test]

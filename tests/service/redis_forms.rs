@@ -2,6 +2,8 @@
 
 use futures_util::{StreamExt, stream};
 use tempfile::TempDir;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpListener;
 
 use crate::support::{Builder, Pki, Process, Rategate, Redis, free_port, tool};
 
@@ -164,4 +166,38 @@ async fn a_cluster_spreads_its_buckets_batches_its_calls_and_never_over_admits()
             async || grpc.envoy(look.clone()).await.unwrap().statuses[0].limit_remaining == 480;
         crate::support::eventually("what denied calls took is given back", left).await;
     }
+}
+
+#[tokio::test]
+async fn a_master_that_sentinel_does_not_know_stops_the_start_but_one_that_is_down_does_not() {
+    let mut redis = Redis::start().await;
+    let sentinel = redis.start_sentinel().await;
+    let named = |name| on(&format!("redis+sentinel://{}/{name}", sentinel.addr()));
+    let log = named("mian").fails_to_start().await;
+    assert!(log.contains("no Sentinel knows"), "{log}");
+    redis.process.kill();
+    sentinel.process.wait_for_log("+sdown").await;
+    assert!(
+        named("main")
+            .start()
+            .await
+            .grpc
+            .check("orders", "ann")
+            .await
+            .degraded
+    );
+}
+
+#[tokio::test]
+async fn protected_mode_stops_the_start() {
+    // Redis does this only to callers on other machines.
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("redis://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((mut socket, _)) = listener.accept().await {
+            let _ = socket.write_all(b"-DENIED not from there\r\n").await;
+        }
+    });
+    let log = on(&url).fails_to_start().await;
+    assert!(log.contains("protected mode"), "{log}");
 }

@@ -7,7 +7,7 @@ use axum::http::Uri;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 
-use crate::support::{Builder, Rategate, Signal, call};
+use crate::support::{Builder, Rategate, Redis, Signal, call};
 
 /// Makes one traced call, stops the service, and gives all that reached the collector.
 async fn exported(settings: impl FnOnce(Builder) -> Builder) -> Vec<u8> {
@@ -77,4 +77,18 @@ async fn the_standard_switches_turn_them_off() {
                 .is_empty()
         );
     }
+}
+
+#[tokio::test]
+async fn the_drop_in_takes_that_services_variables_for_them() {
+    let redis = Redis::start().await;
+    let drop_in = |settings: Builder| {
+        settings
+            .redis(&redis)
+            .env("REDIS_SOCKET_TYPE", "tcp")
+            .env("TRACING_SERVICE_NAME", "the-service")
+    };
+    assert!(exported(drop_in).await.is_empty());
+    let bytes = exported(|settings| drop_in(settings).env("TRACING_ENABLED", "true")).await;
+    assert!(String::from_utf8_lossy(&bytes).contains("the-service"));
 }

@@ -73,5 +73,5 @@ function sources({ sources, problems }) {
 function buckets(redis) {
   if (!redis) return state("This replica's memory", pill("not shared", "warn"), "With --redis-url, replicas share their buckets.");
   if (redis.up) return state(redis.name, pill("up", "good"), "Every replica gives the same answer.");
-  return state(redis.name, pill("down", "bad"), redis.last_error);
+  return state(redis.name, pill("failing", "bad"), redis.last_error);
 }

@@ -196,6 +196,10 @@ impl Place<'_> {
                 "It hid several limits, and can override only one chain of them.",
             ),
             (
+                overrides && any_step(|s| s.shared),
+                "It shares one counter with other overrides of that rule that have the same `per` and `period`.",
+            ),
+            (
                 overrides && spec.mode == Mode::Shadow,
                 "A shadow override leaves the rule that it overrides in force.",
             ),
@@ -216,7 +220,7 @@ impl Place<'_> {
                 "`replaces` is dropped: `overrides` acts within one descriptor, not across a call.",
             ),
             (
-                has(|l| l.quota),
+                has(|l| l.quota) || self.rule.is_some_and(|rule| rule.role == Role::Quota),
                 "`quota_mode` is dropped: this limit denies on its own.",
             ),
             (has(|l| l.metadata.is_some()), "`metadata` is dropped."),

@@ -3,17 +3,15 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use jiff::SignedDuration;
 use opentelemetry::KeyValue;
 
 use super::DropIn;
 use crate::server::traces::TraceSettings;
 
-/// Variables that are one of our flags under another name.
-const RENAMED: [(&str, &str); 3] = [
-    ("GRPC_MAX_CONNECTION_AGE", "max_connection_age"),
-    ("LOG_FORMAT", "log_format"),
-    ("NEAR_LIMIT_RATIO", "near_limit_ratio"),
-];
+/// As good as for ever, and within the bounds of our flags.
+const A_YEAR: SignedDuration = SignedDuration::from_hours(365 * 24);
+
 const SWITCHES: [(&str, &str); 5] = [
     ("MERGE_DOMAIN_CONFIG", "merge_domains"),
     ("QUOTA_MODE", "quota_mode"),
@@ -118,7 +116,13 @@ pub fn translate() -> Result<DropIn> {
     drop_in.ports()?;
     drop_in.source()?;
     drop_in.redis()?;
-    drop_in.rename(&RENAMED);
+    drop_in.rename(&[("NEAR_LIMIT_RATIO", "near_limit_ratio")]);
+    if let Some(age) = time_limit("GRPC_MAX_CONNECTION_AGE")? {
+        drop_in.set("max_connection_age", age);
+    }
+    if or("LOG_FORMAT", "text").eq_ignore_ascii_case("json") {
+        drop_in.set("log_format", "json");
+    }
     for (variable, flag) in SWITCHES {
         drop_in.set(flag, switch(variable)?);
     }
@@ -280,9 +284,14 @@ impl DropIn {
                 ("REDIS_TLS_CACERT", "redis_tls_ca"),
             ]);
         }
-        self.set("redis_prefix", or("CACHE_KEY_PREFIX", "") + "rg:");
+        // Braces would take the place of our hash tags.
+        let prefix = or("CACHE_KEY_PREFIX", "").replace(['{', '}'], "_");
+        self.set("redis_prefix", prefix + "rg:");
         // Waiting as long as the caller does, and then failing, leaves it to `failure_mode_deny`.
-        self.set("redis_timeout", or("REDIS_TIMEOUT", "10s"));
+        self.set(
+            "redis_timeout",
+            time_limit("REDIS_TIMEOUT")?.unwrap_or("10s".into()),
+        );
         self.set("on_redis_failure", "error");
         Ok(())
     }
@@ -405,6 +414,23 @@ fn text(variable: &str) -> Option<String> {
 
 fn or(variable: &str, default: &str) -> String {
     text(variable).unwrap_or_else(|| default.to_owned())
+}
+
+/// To that service, 0 is no limit.
+fn time_limit(variable: &str) -> Result<Option<String>> {
+    let time = match text(variable).as_deref() {
+        None => return Ok(None),
+        Some("0") => SignedDuration::ZERO,
+        Some(time) => time
+            .parse()
+            .with_context(|| format!("{variable} must be a time, such as 10s"))?,
+    };
+    let time = if time.is_positive() {
+        time.min(A_YEAR)
+    } else {
+        A_YEAR
+    };
+    Ok(Some(format!("{time:#}")))
 }
 
 fn switch(variable: &str) -> Result<bool> {

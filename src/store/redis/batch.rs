@@ -114,7 +114,7 @@ impl<'a> Batch<'a> {
 }
 
 /// All that the script needs to know of a charge but its bucket. Most charges of a batch agree.
-fn kind_of(charge: &Charge, ends_call: bool) -> [u64; 11] {
+fn kind_of(charge: &Charge, ends_call: bool) -> [u64; 12] {
     let limit = &charge.limit;
     let (algorithm, (tokens, span)) = match limit.algorithm() {
         Algorithm::TokenBucket => (0, limit.lowest_terms()),
@@ -144,6 +144,7 @@ fn kind_of(charge: &Charge, ends_call: bool) -> [u64; 11] {
         role,
         lapses_at,
         ends_call.into(),
+        limit.hold(),
     ]
 }
 

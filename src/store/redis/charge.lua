@@ -82,12 +82,12 @@ local buckets = {}
 local earlier, earlier_count, denied, quota = {}, 0, false, nil
 -- For a token bucket, `tokens` come back in `span`. For a window, `span` is its length.
 local kind, algorithm, tokens, span, months, capacity, ceiling, cost, action, role, lapses, ends_call
-local most_used
+local hold, most_used
 for i = 1, #steps do
   local key = steps[i]
   if key < 0 then
     kind = kinds[-key]
-    algorithm, tokens, span, months, capacity, ceiling, cost, action, role, lapses, ends_call =
+    algorithm, tokens, span, months, capacity, ceiling, cost, action, role, lapses, ends_call, hold =
       unpack(kind)
     most_used = capacity - (cost > 0 and cost or 1)
   else
@@ -108,17 +108,19 @@ for i = 1, #steps do
 
     local time, room = now > at and now or at, most_used
     if algorithm == TOKEN_BUCKET then
-      if used > ceiling then used = ceiling end
       if carry >= tokens or carry >= span then carry = 0 end
-      local returned, progress = 0, (time - at) * tokens + carry
-      if progress >= span and used > 0 then
-        returned, progress = divide(time - at, tokens, carry, span)
-      end
-      if returned >= used then
-        at, used, carry = time, 0, 0
-      else
-        carry = progress % tokens
-        at, used = time - (progress - carry) / tokens, used - returned
+      if used > ceiling and time >= at + hold then used = ceiling end
+      if used <= ceiling then
+        local returned, progress = 0, (time - at) * tokens + carry
+        if progress >= span and used > 0 then
+          returned, progress = divide(time - at, tokens, carry, span)
+        end
+        if returned >= used then
+          at, used, carry = time, 0, 0
+        else
+          carry = progress % tokens
+          at, used = time - (progress - carry) / tokens, used - returned
+        end
       end
     else
       local start, finish = window(time, span, months)
@@ -201,7 +203,8 @@ for key = 1, key_count do
   if used > 0 or carry > 0 then
     local full_at, _
     if kind[1] == TOKEN_BUCKET then
-      full_at = at + used * kind[3] / kind[2]
+      full_at = used <= kind[6] and at + used * kind[3] / kind[2]
+        or at + math.max(kind[6] * kind[3] / kind[2], kind[12])
     else
       _, full_at = window(at, kind[3], kind[4])
       if kind[1] == SLIDING_WINDOW and used > 0 then

@@ -7,6 +7,8 @@ use redis::RedisError;
 
 /// An outage fails many batches a second, and one line now and then tells as much.
 const LOG_EVERY: Duration = Duration::from_secs(10);
+/// Redis may answer and yet refuse to charge, as when out of memory. Only calls show that.
+const FAILURE_SHOWS_FOR: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Health(Mutex<State>);
@@ -15,6 +17,7 @@ pub struct Health(Mutex<State>);
 struct State {
     open_breakers: usize,
     last_error: Option<String>,
+    last_failed: Option<Instant>,
     last_logged: Option<Instant>,
 }
 
@@ -22,6 +25,13 @@ impl Health {
     /// Whether every worker reaches every shard.
     pub fn is_up(&self) -> bool {
         self.0.lock().open_breakers == 0
+    }
+
+    /// Whether it is up, and no batch has failed of late.
+    pub fn is_well(&self) -> bool {
+        let state = self.0.lock();
+        let long_ago = |at: Instant| at.elapsed() > FAILURE_SHOWS_FOR;
+        state.open_breakers == 0 && state.last_failed.is_none_or(long_ago)
     }
 
     pub fn last_error(&self) -> Option<String> {
@@ -32,6 +42,7 @@ impl Health {
         metrics::counter!("rategate_redis_errors_total").increment(1);
         let mut state = self.0.lock();
         state.last_error = Some(error.to_string());
+        state.last_failed = Some(Instant::now());
         if state.last_logged.is_none_or(|at| at.elapsed() > LOG_EVERY) {
             state.last_logged = Some(Instant::now());
             tracing::warn!(%error, "Redis failed; its calls get the failure policy");
@@ -46,6 +57,7 @@ impl Health {
     pub(super) fn breaker_closed(&self) {
         let mut state = self.0.lock();
         state.open_breakers -= 1;
+        state.last_failed = None;
         if state.open_breakers == 0 && state.last_logged.take().is_some() {
             tracing::info!("Redis is back; answers are exact again");
         }

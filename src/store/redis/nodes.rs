@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use deadpool_redis::{Connection, Manager, Pool, PoolError};
 use foldhash::HashMap;
-use futures_util::future::{select_all, select_ok};
+use futures_util::future::{join_all, select_all, select_ok};
 use redis::aio::MultiplexedConnection;
 use redis::sentinel::SentinelClient;
 use redis::{
@@ -71,9 +71,7 @@ impl Nodes {
             let mut node = self.node(info);
             loop {
                 tokio::time::sleep(SENTINEL_POLL).await;
-                let mut ask = redis::cmd("SENTINEL");
-                let ask = ask.arg("GET-MASTER-ADDR-BY-NAME").arg(master);
-                match self.query::<Option<(String, u16)>>(&node, ask).await {
+                match self.master_named(master, &node).await {
                     Ok(Some((host, port)))
                         if sibling(&known.info, &host, port).addr() != known.info.addr() =>
                     {
@@ -85,6 +83,26 @@ impl Nodes {
             }
         };
         select_all(sentinels.iter().map(|info| Box::pin(watch(info)))).await;
+    }
+
+    /// Whether every Sentinel answers, and none has heard of our master.
+    pub async fn sentinels_deny_master(&self) -> bool {
+        let Some((sentinels, master)) = self.address.sentinels() else {
+            return false;
+        };
+        let ask = async |info| self.master_named(master, &self.node(info)).await;
+        let answers = join_all(sentinels.iter().map(ask)).await;
+        answers.iter().all(|answer| matches!(answer, Ok(None)))
+    }
+
+    async fn master_named(
+        &self,
+        name: &str,
+        sentinel: &Arc<Node>,
+    ) -> RedisResult<Option<(String, u16)>> {
+        let mut ask = redis::cmd("SENTINEL");
+        self.query(sentinel, ask.arg("GET-MASTER-ADDR-BY-NAME").arg(name))
+            .await
     }
 
     async fn query<T: FromRedisValue>(&self, node: &Arc<Node>, command: &Cmd) -> RedisResult<T> {

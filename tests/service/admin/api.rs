@@ -176,7 +176,7 @@ async fn status_tells_of_redis_and_postgres_going_away() {
     site.server.process.wait_for_log("cannot read rules").await;
     let status = site.try_cli("status").await;
     assert_eq!(status.code, 1);
-    assert_has(&status.stdout, &["down: "]);
+    assert_has(&status.stdout, &["failing: "]);
     assert_has(&site.cli("rules list").await, &["orders-all"]);
     assert_has(
         &site.try_cli("rules delete orders").await.stderr,

@@ -326,3 +326,14 @@ async fn a_caller_is_raised_by_one_override_however_often_and_that_follows_its_r
         &["orders-ann the rule that it overrides is off"],
     );
 }
+
+#[tokio::test]
+async fn status_fails_while_redis_answers_but_will_not_charge() {
+    let site = Site::shop().await;
+    assert_has(&site.cli("status").await, &[" up\n"]);
+    site.redis.query::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+    assert!(site.server.grpc.check("orders", "ann").await.degraded);
+    let output = site.try_cli("status").await;
+    assert_eq!(output.code, 1);
+    assert_has(&output.stdout, &["failing: ", "maxmemory"]);
+}

@@ -240,3 +240,15 @@ async fn rules_from_files_are_shown_with_their_source_and_are_read_only() {
         .await;
     assert_eq!(site.cli("rules export").await.lines().count(), 2);
 }
+
+#[tokio::test]
+async fn a_large_apply_says_how_it_is_getting_on() {
+    let (site, file) = (Site::shop().await, tempfile::NamedTempFile::new().unwrap());
+    let rules = (0..5000).map(|n| format!("- {{name: r{n}, match: [k={n}], rate: 1}}\n"));
+    std::fs::write(&file, format!("rules:\n{}", String::from_iter(rules))).unwrap();
+    let output = site
+        .try_cli(&format!("rules apply {}", file.path().display()))
+        .await;
+    assert_eq!(output.code, 0, "{}", output.stderr);
+    assert_has(&output.stderr, &["s  read 5000 rules"]);
+}

@@ -189,3 +189,47 @@ async fn there_are_completions_for_each_shell() {
         );
     }
 }
+
+#[tokio::test]
+async fn convert_names_counters_that_merge_and_quotas_from_the_flag() {
+    let limit = "rate_limit: {unit: day, requests_per_unit: 2}";
+    let tree = format!(
+        "domain: d\ndescriptors:
+- {{key: p, value: a*, share_threshold: true, {limit}}}
+- {{key: p, {limit}}}"
+    );
+    let converted = on_file(&tree, &["convert", "--quota-mode"]).await.stdout;
+    assert_has(
+        &converted,
+        &[
+            "# r.yaml:3: It shares one counter",
+            "# r.yaml:4: `quota_mode` is dropped",
+        ],
+    );
+}
+
+#[tokio::test]
+async fn validate_can_read_a_folder_as_the_drop_in_does() {
+    let dir = TempDir::new().unwrap();
+    let validate = async || {
+        on_file(
+            "domain: a",
+            &["validate", "--as-ratelimit", dir.path().to_str().unwrap()],
+        )
+        .await
+    };
+    std::fs::write(dir.path().join("b.conf"), "domain: b").unwrap();
+    assert_eq!(validate().await.code, 0);
+    std::fs::write(dir.path().join("b.conf"), "domian: b").unwrap();
+    assert_has(&validate().await.stderr, &["b.conf:1: "]);
+}
+
+#[tokio::test]
+async fn the_help_for_serving_has_examples() {
+    for command in ["serve", "ratelimit"] {
+        assert_has(
+            &run(rategate(&[command, "--help"])).await.stdout,
+            &["Example"],
+        );
+    }
+}

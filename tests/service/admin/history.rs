@@ -99,3 +99,15 @@ async fn a_rollback_undoes_one_revision_and_loses_no_later_edit() {
         &["rate: 5,", "rate: 2000,"],
     );
 }
+
+#[tokio::test]
+async fn a_row_that_was_invalid_does_not_stand_in_the_way_of_undoing_a_truncate() {
+    let site = Site::shop().await;
+    let invalid = "INSERT INTO rategate.rules (name, match, rate) VALUES ('odd', '{~x}', 1)";
+    site.postgres.execute(invalid).await;
+    site.postgres.execute("TRUNCATE rategate.rules").await;
+    let output = site.try_cli("rules rollback 3").await;
+    assert_eq!(output.code, 0, "{output:?}");
+    assert_has(&output.stderr, &["\"odd\"", "invalid"]);
+    site.server.grpc.wait_for_rule("orders", "orders", 5).await;
+}

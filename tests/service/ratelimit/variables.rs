@@ -8,7 +8,7 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
 use super::{setup, start};
-use crate::support::{Redis, Signal, eventually, http, rategate, request, run};
+use crate::support::{Grpc, Redis, Signal, eventually, http, rategate, request, run};
 
 const ONE: &str = " [{key: k, rate_limit: {unit: year, requests_per_unit: 1}}, {key: free, rate_limit: {unlimited: true}}]";
 
@@ -248,4 +248,33 @@ async fn with_mutual_tls_the_plain_port_only_answers_probes() {
         ],
         [200, 404]
     );
+}
+
+#[tokio::test]
+async fn values_that_only_that_service_would_take_are_translated() {
+    for variables in [
+        "REDIS_TIMEOUT=0 GRPC_MAX_CONNECTION_AGE=0s LOG_FORMAT=plain CACHE_KEY_PREFIX={rl}",
+        "REDIS_TIMEOUT=1m30s GRPC_MAX_CONNECTION_AGE=876000h",
+    ] {
+        let server = setup(ONE).await.with(variables).start().await;
+        assert!(server.allows(&["k=a"]).await && !server.allows(&["k=a"]).await);
+    }
+    let log = setup(ONE)
+        .await
+        .with("REDIS_TIMEOUT=soon")
+        .fails_to_start()
+        .await;
+    assert!(log.contains("REDIS_TIMEOUT"), "{log}");
+}
+
+#[tokio::test]
+async fn grpc_uds_takes_the_place_of_the_port() {
+    let setup = setup(ONE).await;
+    let socket = setup.root.path().join("grpc.sock").display().to_string();
+    let _server = setup.with(&format!("GRPC_UDS={socket}")).spawn();
+    let endpoint = tonic::transport::Endpoint::from_shared(format!("unix:{socket}"));
+    let grpc = Grpc(endpoint.unwrap().connect_lazy());
+    let answers = async || grpc.envoy(request("d", &["k=a"])).await.is_ok();
+    eventually("the socket answers", answers).await;
+    assert!(!grpc.allows("d", &["k=a"]).await);
 }

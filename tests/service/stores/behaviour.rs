@@ -171,3 +171,41 @@ async fn a_give_back_returns_only_what_has_not_come_back_on_its_own() {
     stores.apply(undo(window, 4, taken)).await;
     assert_eq!(stores.take(window, 0).await.remaining, 0);
 }
+
+#[tokio::test]
+async fn a_smaller_limit_keeps_a_larger_ones_excess_until_that_would_have_refilled() {
+    let (stores, large) = (Stores::start().await, bucket(100, "100s", 100));
+    let small = bucket(5, "200s", 5).with_hold(large.refill_time());
+    stores.take(large, 100).await;
+    stores.set_time(10 * SECOND);
+    let denied = stores.take(small, 1).await;
+    assert_eq!(
+        (denied.wait, denied.reset_after),
+        (Wait::For(90 * SECOND), 190 * SECOND)
+    );
+    assert_eq!(stores.take(small, 4).await.wait, Wait::For(150 * SECOND));
+    assert_eq!(stores.take(large, 0).await.remaining, 10);
+
+    stores.take(large, 10).await;
+    stores.set_time(110 * SECOND - 1);
+    assert_eq!(stores.take(small, 1).await.wait, Wait::For(1));
+    stores.set_time(110 * SECOND);
+    assert_eq!(stores.take(small, 1).await.remaining, 1);
+}
+
+#[tokio::test]
+async fn limits_that_take_turns_admit_no_more_than_the_larger_alone() {
+    let (stores, rng) = (Stores::start().await, &mut fastrand::Rng::with_seed(1));
+    let large = bucket(70, "1s", 300);
+    let small = bucket(30, "1s", 20).with_hold(large.refill_time());
+    let (mut time, mut admitted) = (0, 0);
+    for _ in 0..2000 {
+        time += rng.u64(..SECOND / 10);
+        stores.set_time(time);
+        let limit = if rng.bool() { large } else { small };
+        let cost = rng.u64(..=limit.capacity());
+        admitted += cost * u64::from(stores.take(limit, cost).await.fits());
+        assert!(admitted <= 300 + 70 * time / SECOND);
+    }
+    assert!(admitted > 60 * time / SECOND, "{admitted} in {time}");
+}

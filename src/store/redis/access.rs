@@ -1,0 +1,99 @@
+//! The check at start that tells a wrong setting from an outage.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use redis::{Client, ConnectionInfo, ErrorKind, RedisError, RedisResult, Value};
+
+use super::RedisSettings;
+use super::link::Link;
+use super::nodes::{CONNECT_TIMEOUT, Nodes, within};
+use crate::bucket::{Action, BucketId, Charge};
+use crate::store::Access;
+
+const PROTECTED: &str =
+    "Redis is in protected mode, and serves only its own machine; give it a password";
+const GREETING_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// A Redis that answers but will not serve us: a setting to mend, where an outage would pass.
+#[derive(Debug, thiserror::Error)]
+#[error("{problem}: {cause}")]
+pub struct Refusal {
+    problem: &'static str,
+    cause: RedisError,
+}
+
+/// Runs the script once, as a call would, and says whether Redis was there. One that is away is
+/// no refusal.
+pub async fn check_access(settings: &Arc<RedisSettings>) -> Result<bool, Refusal> {
+    let Err(cause) = within(2 * CONNECT_TIMEOUT, try_script(settings)).await else {
+        return Ok(true);
+    };
+    let text = cause.to_string();
+    let problem = match cause.code() {
+        _ if cause.kind() == ErrorKind::AuthenticationFailed => "Redis refuses the password",
+        Some("NOAUTH" | "WRONGPASS") => "Redis wants a valid password",
+        Some("NOPERM") => "the Redis user may not run scripts on our keys",
+        _ if text.contains("can't run this command") => "the Redis user lacks a command",
+        _ if text.contains("unknown command") => "Redis does not run scripts",
+        Some("MOVED" | "CROSSSLOT") => "this Redis is a Cluster node; use redis+cluster://",
+        _ if text.contains("cluster support disabled") => "this Redis is no Cluster; use redis://",
+        _ if text.contains("DB index") => "Redis has no such database",
+        _ if text.contains("syntax error") => "Redis 6.2 or later is needed",
+        _ if text.contains("certificate") || text.contains("Certificate") => "TLS to Redis fails",
+        Some("DENIED") => PROTECTED,
+        _ if cause.is_connection_dropped()
+            && is_protected(settings.address.servers()[0].clone()).await =>
+        {
+            PROTECTED
+        }
+        _ if cause.kind() == ErrorKind::MasterNameNotFoundBySentinel
+            && master_is_unknown(settings).await =>
+        {
+            "no Sentinel knows a master of that name"
+        }
+        _ => {
+            settings.health.failed(&cause);
+            return Ok(false);
+        }
+    };
+    Err(Refusal { problem, cause })
+}
+
+async fn try_script(settings: &Arc<RedisSettings>) -> RedisResult<()> {
+    let nodes = Arc::new(Nodes::new(settings.address.clone())?);
+    let link = Link::open(settings, &nodes, 0).await?;
+    // Two hash tags show up a Cluster node that was given as a single server.
+    let buckets = if nodes.is_cluster() { 0..1 } else { 0..2 };
+    for action in [Action::Take, Action::Refund] {
+        let charge = |bucket| Charge {
+            cost: 1,
+            action,
+            ..Charge::refill(BucketId(bucket))
+        };
+        let charges: Vec<_> = buckets.clone().map(charge).collect();
+        link.settle(vec![&charges], Access::Write).await?;
+    }
+    Ok(())
+}
+
+/// The client's error is the same for a master that is down.
+async fn master_is_unknown(settings: &RedisSettings) -> bool {
+    match Nodes::new(settings.address.clone()) {
+        Ok(nodes) => nodes.sentinels_deny_master().await,
+        Err(_) => false,
+    }
+}
+
+/// In protected mode Redis says so unasked and hangs up, which a handshake sees only as a broken pipe.
+async fn is_protected(server: ConnectionInfo) -> bool {
+    let greeting = move || {
+        let silent = server.redis_settings().clone().set_skip_set_lib_name();
+        let client = Client::open(server.set_redis_settings(silent))?;
+        let mut connection = client.get_connection_with_timeout(CONNECT_TIMEOUT)?;
+        connection.set_read_timeout(Some(GREETING_TIMEOUT))?;
+        connection.recv_response().and_then(Value::extract_error)
+    };
+    let greeting = tokio::task::spawn_blocking(greeting).await;
+    matches!(greeting, Ok(Err(error)) if error.code() == Some("DENIED"))
+}
