@@ -1,5 +1,7 @@
 //! A validated limit, and the questions that every algorithm answers.
 
+use std::cmp::Reverse;
+
 use super::period::DAY;
 use super::token::Refill;
 use super::{Micros, Period, Usage, window};
@@ -25,7 +27,17 @@ pub struct Limit {
     capacity: u64,
     overdraft: bool,
     refill: Refill,
-    hold: Micros,
+    sharing: Sharing,
+}
+
+/// The other limits, such as those of other plans, that may take turns on a limit's buckets.
+///
+/// After an edit, usage above the ceiling is forgotten. Where a larger limit has left it, that would
+/// hand out free tokens at each turn, so it stands until that limit would have refilled the bucket.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Sharing {
+    pub with_smaller: bool,
+    pub with_larger: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -65,7 +77,7 @@ impl Limit {
             capacity,
             overdraft: false,
             refill: Refill::new(rate, period.micros()),
-            hold: 0,
+            sharing: Sharing::default(),
         })
     }
 
@@ -78,20 +90,17 @@ impl Limit {
         Self { overdraft, ..self }
     }
 
-    /// For a token bucket that is shared with a larger limit, which takes `hold` to refill.
-    /// Forgetting that one's excess any sooner would hand it free tokens.
-    pub fn with_hold(self, hold: Micros) -> Self {
-        Self { hold, ..self }
+    pub fn with_sharing(self, sharing: Sharing) -> Self {
+        Self { sharing, ..self }
     }
 
-    /// How long a token bucket keeps usage that is above its ceiling.
-    pub fn hold(&self) -> Micros {
-        self.hold
+    pub fn sharing(&self) -> Sharing {
+        self.sharing
     }
 
-    /// How long a token bucket takes to come back from its ceiling.
-    pub fn refill_time(&self) -> Micros {
-        self.refill.returned_at(Usage::default(), self.ceiling())
+    /// Orders limits by capacity and then by rate, the smallest first.
+    pub fn size(&self) -> impl Ord + use<> {
+        (self.capacity, Reverse(self.refill.time_for(self.capacity)))
     }
 
     pub fn algorithm(&self) -> Algorithm {
@@ -147,8 +156,38 @@ impl Limit {
     /// Brings `usage` up to `now`. The methods below expect that this has been done.
     pub(super) fn advance(&self, usage: Usage, now: Micros) -> Usage {
         match self.algorithm {
-            Algorithm::TokenBucket => self.refill.advance(usage, self.ceiling(), self.hold, now),
+            Algorithm::TokenBucket => {
+                let time = now.max(usage.at);
+                if (1..=time).contains(&usage.held_until) {
+                    Usage {
+                        at: time,
+                        ..Usage::default()
+                    }
+                } else if self.is_held(usage) {
+                    usage
+                } else {
+                    self.refill.advance(usage, self.ceiling(), now)
+                }
+            }
             Algorithm::FixedWindow | Algorithm::SlidingWindow => window::advance(self, usage, now),
+        }
+    }
+
+    /// Whether a larger limit has used more of this token bucket than this one can.
+    fn is_held(&self, usage: Usage) -> bool {
+        self.sharing.with_larger && usage.used > self.ceiling() && usage.held_until > 0
+    }
+
+    /// Follows each change to `usage`, and tells any smaller limit how long it stands.
+    pub(super) fn hold(&self, usage: Usage) -> Usage {
+        let holds = self.sharing.with_smaller && self.algorithm == Algorithm::TokenBucket;
+        if !holds || usage.used > self.ceiling() {
+            return usage;
+        }
+        let held_until = usage.at + self.refill.time_for(usage.used);
+        Usage {
+            held_until,
+            ..usage
         }
     }
 
@@ -163,7 +202,11 @@ impl Limit {
     /// When `tokens` will be there, given that they fit the capacity but are not there now.
     pub(super) fn available_at(&self, usage: Usage, tokens: u64) -> Micros {
         match self.algorithm {
-            Algorithm::TokenBucket => self.refilled_at(usage, self.capacity - tokens),
+            Algorithm::TokenBucket if self.is_held(usage) => usage.held_until,
+            Algorithm::TokenBucket => {
+                let missing = usage.used + tokens - self.capacity;
+                self.refill.returned_at(usage, missing)
+            }
             Algorithm::FixedWindow => self.period.window(usage.at).end,
             Algorithm::SlidingWindow => window::slides_to_fit_at(self, usage, tokens),
         }
@@ -172,24 +215,14 @@ impl Limit {
     /// When the bucket will be full again, so that a store can forget it.
     pub fn full_at(&self, usage: Usage) -> Micros {
         match self.algorithm {
-            Algorithm::TokenBucket => self.refilled_at(usage, 0),
+            Algorithm::TokenBucket if self.is_held(usage) => usage.held_until,
+            Algorithm::TokenBucket => self.refill.returned_at(usage, usage.used),
             Algorithm::SlidingWindow if usage.used > 0 => {
                 let next = self.period.window(usage.at).end;
                 self.period.window(next).end
             }
             Algorithm::FixedWindow | Algorithm::SlidingWindow => self.period.window(usage.at).end,
         }
-    }
-
-    /// When a token bucket will have only `level` in use.
-    fn refilled_at(&self, usage: Usage, level: u64) -> Micros {
-        let missing = usage.used.min(self.ceiling()).saturating_sub(level);
-        let hold = if usage.used > self.ceiling() {
-            self.hold
-        } else {
-            0
-        };
-        self.refill.returned_at(usage, missing).max(usage.at + hold)
     }
 
     pub(super) fn take(&self, usage: Usage, cost: u64) -> Usage {
@@ -205,8 +238,11 @@ impl Limit {
             Algorithm::TokenBucket if used > 0 => usage.carry,
             Algorithm::TokenBucket | Algorithm::FixedWindow => 0,
         };
-        let at = usage.at;
-        Usage { at, used, carry }
+        Usage {
+            used,
+            carry,
+            ..usage
+        }
     }
 
     /// The time by which a charge that left `usage` behind will have come back on its own.
@@ -228,8 +264,12 @@ impl Limit {
                 (owed, part) => {
                     // The token that was on its way is given whole, so the next one starts now.
                     let used = usage.used.saturating_sub(owed + u64::from(part > 0));
-                    let (at, carry) = (now, 0);
-                    Usage { at, used, carry }
+                    Usage {
+                        at: now,
+                        used,
+                        carry: 0,
+                        ..usage
+                    }
                 }
             },
             Algorithm::FixedWindow | Algorithm::SlidingWindow => self.refund(usage, cost),

@@ -30,17 +30,14 @@ impl Refill {
         (whole, (credit % every) as u64)
     }
 
-    /// Usage above `ceiling` was left by another limit. It stands for `hold`, and is then forgotten.
-    pub fn advance(self, usage: Usage, ceiling: u64, hold: Micros, now: Micros) -> Usage {
+    pub fn advance(self, usage: Usage, ceiling: u64, now: Micros) -> Usage {
+        // Either excess was left by a limit that has since been edited.
+        let used = usage.used.min(ceiling);
         let fits_this_rate = usage.carry < self.tokens.min(self.every);
         let carry = if fits_this_rate { usage.carry } else { 0 };
 
         // A clock that stepped back grants nothing.
         let now = now.max(usage.at);
-        if usage.used > ceiling && now < usage.at + hold {
-            return Usage { carry, ..usage };
-        }
-        let used = usage.used.min(ceiling);
         match self.tokens_in(now - usage.at, carry) {
             (returned, _) if returned >= used => Usage {
                 at: now,
@@ -51,8 +48,14 @@ impl Refill {
                 at: now - progress / self.tokens,
                 used: used - returned,
                 carry: progress % self.tokens,
+                held_until: 0,
             },
         }
+    }
+
+    /// Just over the time that `count` tokens take to come back.
+    pub fn time_for(self, count: u64) -> Micros {
+        (u128::from(count) * u128::from(self.every) / u128::from(self.tokens)) as Micros + 1
     }
 
     /// The first microsecond at which `count` tokens have come back.

@@ -14,12 +14,19 @@ pub(super) fn advance(limit: &Limit, usage: Usage, now: Micros) -> Usage {
     } else {
         0
     };
-    Usage { at, used: 0, carry }
+    Usage {
+        at,
+        carry,
+        ..Usage::default()
+    }
 }
 
-/// Debt ends with its window.
+/// Debt ends with its window. What a larger limit has used is no debt.
 fn carried_over(limit: &Limit, usage: Usage) -> u64 {
-    usage.used.min(limit.capacity())
+    match limit.sharing().with_larger {
+        true => usage.used,
+        false => usage.used.min(limit.capacity()),
+    }
 }
 
 /// The share of the previous window's count that still weighs at `now`, rounded up.

@@ -133,16 +133,17 @@ impl<'a> Plan<'a> {
             .collect();
         let mut merged = Vec::new();
         for group in groups() {
-            let governs = |&&at: &&usize| (charges[at].role, charges[at].limit.capacity());
-            let costs = |&&at: &&usize| (charges[at].cost, charges[at].always_stands());
+            let governs = |&&at: &&usize| (charges[at].role, charges[at].limit.size());
             let governing = *group.iter().min_by_key(governs).unwrap_or(&group[0]);
-            let costliest = &charges[*group.iter().max_by_key(costs).unwrap_or(&group[0])];
+            let members = || group.iter().map(|&at| &charges[at]);
+            let costs = members().map(|charge| charge.cost);
+            let standing = members().find(|charge| charge.always_stands());
             let Verdict {
                 rule, effect, role, ..
             } = *verdicts[governing];
             let cost = match rule.leaf() {
-                Some(_) => Charge::MAX_COST.min(group.iter().map(|&at| charges[at].cost).sum()),
-                None => costliest.cost,
+                Some(_) => Charge::MAX_COST.min(costs.sum()),
+                None => costs.max().unwrap_or_default(),
             };
             for &at in group {
                 let verdict = &mut verdicts[at];
@@ -153,7 +154,7 @@ impl<'a> Plan<'a> {
             }
             merged.push(Charge {
                 cost,
-                action: costliest.action,
+                action: standing.map_or(Action::Take, |charge| charge.action),
                 ..charges[governing]
             });
         }

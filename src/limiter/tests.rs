@@ -223,3 +223,26 @@ async fn in_an_outage_the_strictest_policy_of_a_calls_rules_decides() {
     let blocked = outage.decide(&["error=1,ban=1"]).await;
     assert!(!blocked.allowed && !blocked.degraded);
 }
+
+#[tokio::test]
+async fn an_overdraft_stands_beside_a_costlier_plain_charge_on_its_bucket() {
+    let billed = Fixture::new(
+        "
+        - {name: m, match: [m], rate: 100, period: 1h, overdraft: true, cost: 50}
+        - {name: no, match: [no], rate: 0}",
+    );
+    assert!(!billed.decide(&["m=a", "m=a,z=1 30", "no=1"]).await.allowed);
+    assert_eq!(remaining(&billed.decide(&["m=a 0"]).await), 50);
+}
+
+#[tokio::test]
+async fn of_two_limits_with_one_burst_the_slower_governs_in_either_order() {
+    let plans = Fixture::new(
+        "
+        - {name: slow, match: [k], rate: 10, period: 1h}
+        - {name: fast, overrides: slow, match: [plan=pro], rate: 9000, burst: 10}",
+    );
+    for descriptors in [["k=a", "k=a,plan=pro"], ["k=a,plan=pro", "k=a"]] {
+        assert_eq!(speaker(&plans.decide(&descriptors).await), "slow");
+    }
+}

@@ -2,6 +2,7 @@
 //!
 //! An invalid rule is reported, and its last good version stands in for it.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use jiff::Timestamp;
 
 use super::naming::BucketNamer;
 use super::rule::{Kind, Written};
-use super::sharing::set_holds;
+use super::sharing::note_sharing;
 use super::{Definition, Effect, Mode, Origin, Rule, RuleId, RuleSpec, Term, TermError};
 use crate::bucket::{LimitError, MAX_TOKENS, Period, Role};
 
@@ -126,7 +127,7 @@ pub(super) fn compile(
     let families = compiled.rules.chunk_by_mut(|a, b| a.family() == b.family());
     families
         .filter(|family| family.len() > 1)
-        .for_each(set_holds);
+        .for_each(note_sharing);
     compiled
 }
 
@@ -281,9 +282,13 @@ impl<'a> Drafts<'a> {
         let per = &if spec.per.is_some() { draft } else { root }.per;
         let namer = match &effect {
             Effect::Limit(limit) => {
-                let owner = &self.all[family].spec().name;
+                let mut owner = Cow::from(&self.all[family].spec().name);
+                // What a shadow root counts must not deny their calls. No name has a space.
+                if !shadow && inherited.mode == Mode::Shadow {
+                    owner += " overrides";
+                }
                 let terms = root.terms.clone();
-                Some(BucketNamer::new(spec.domain(), owner, limit, per, terms))
+                Some(BucketNamer::new(spec.domain(), &owner, limit, per, terms))
             }
             Effect::Block(_) | Effect::Unlimited => None,
         };

@@ -14,7 +14,8 @@ use crate::bucket::{Algorithm, BucketId, Limit};
 /// Names the buckets of one rule and of the overrides that share them.
 #[derive(Clone, Debug)]
 pub(super) struct BucketNamer {
-    seed: [u8; 32],
+    /// The same for all rules that share buckets.
+    pub seed: [u8; 32],
     /// The terms of the rule that owns the buckets.
     terms: Arc<[Term]>,
 }

@@ -1,58 +1,34 @@
-//! Token buckets that a rule and its overrides use in turn.
-//!
-//! An override such as `plan=pro` applies to some calls of a bucket and not to others. A call under
-//! the smaller limit must then leave alone what the larger has used, where after an edit it would
-//! forget the excess.
+//! Which limits take turns on the same buckets: a rule's, and those of its overrides.
 
-use std::cmp::Reverse;
+use foldhash::HashMap;
 
-use super::rule::Kind;
-use super::{Effect, Rule, Term};
-use crate::bucket::{Algorithm, Limit};
+use super::{Effect, Rule};
+use crate::bucket::Sharing;
 
-struct Member<'a> {
-    limit: &'a mut Limit,
-    per: &'a [String],
-    /// It has a term that can hold for one call of a bucket and fail for the next.
-    comes_and_goes: bool,
-}
-
-/// Gives each limit of a family the hold that the larger ones need.
-pub(super) fn set_holds(family: &mut [Rule]) {
-    let mut members: Vec<_> = family.iter_mut().filter_map(Member::of).collect();
-    members.sort_unstable_by_key(|member| (member.per, Reverse(member.limit.ceiling())));
-    for of_bucket in members.chunk_by_mut(|a, b| a.per == b.per) {
-        // The longest refills among the larger limits: of all, and of those that come and go.
-        let (mut of_all, mut of_passing) = (0, 0);
-        for equals in of_bucket.chunk_by_mut(|a, b| a.limit.ceiling() == b.limit.ceiling()) {
-            for member in &mut *equals {
-                let hold = if member.comes_and_goes {
-                    of_all
-                } else {
-                    of_passing
-                };
-                *member.limit = member.limit.with_hold(hold);
-            }
-            for member in equals {
-                of_all = of_all.max(member.limit.refill_time());
-                if member.comes_and_goes {
-                    of_passing = of_passing.max(member.limit.refill_time());
-                }
-            }
+pub(super) fn note_sharing(family: &mut [Rule]) {
+    let mut ceilings = HashMap::<_, (u64, u64)>::default();
+    for rule in &*family {
+        if let Some((buckets, ceiling)) = buckets_and_ceiling(rule) {
+            let (least, most) = ceilings.entry(buckets).or_insert((ceiling, ceiling));
+            (*least, *most) = (ceiling.min(*least), ceiling.max(*most));
+        }
+    }
+    for rule in family {
+        if let (Some((buckets, ceiling)), Effect::Limit(limit)) =
+            (buckets_and_ceiling(rule), &mut rule.effect)
+        {
+            let (least, most) = ceilings[&buckets];
+            *limit = limit.with_sharing(Sharing {
+                with_smaller: least < ceiling,
+                with_larger: most > ceiling,
+            });
         }
     }
 }
 
-impl<'a> Member<'a> {
-    fn of(rule: &'a mut Rule) -> Option<Self> {
-        let (Effect::Limit(limit), Kind::Written(written)) = (&mut rule.effect, &rule.kind) else {
-            return None;
-        };
-        let varies = |term: &Term| !written.per.iter().any(|key| key == term.key());
-        (limit.algorithm() == Algorithm::TokenBucket).then(|| Self {
-            limit,
-            per: &written.per,
-            comes_and_goes: written.root_terms.is_some() && written.terms.iter().any(varies),
-        })
-    }
+fn buckets_and_ceiling(rule: &Rule) -> Option<([u8; 32], u64)> {
+    let Effect::Limit(limit) = rule.effect else {
+        return None;
+    };
+    Some((rule.written()?.namer.as_ref()?.seed, limit.ceiling()))
 }

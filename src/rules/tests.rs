@@ -389,20 +389,31 @@ fn a_block_wins_a_tie_between_overrides() {
 }
 
 #[test]
-fn a_limit_holds_excess_only_for_larger_ones_that_can_take_turns_with_it() {
+fn a_limit_knows_of_the_smaller_and_larger_ones_on_its_buckets() {
     let set = valid(json!([
         {"name": "root", "match": ["key"], "rate": 10},
         {"name": "trial", "overrides": "root", "match": ["plan=trial"], "rate": 1},
         {"name": "pro", "overrides": "root", "match": ["plan=pro"], "rate": 10, "burst": 50},
-        {"name": "acme", "overrides": "root", "match": ["key=acme"], "rate": 10, "burst": 70},
-        {"name": "team", "overrides": "root", "match": ["team"], "per": ["team"], "rate": 1, "burst": 99},
+        {"name": "team", "overrides": "root", "match": ["team"], "per": ["team"], "rate": 99},
     ]));
-    let seconds = |name| match rule(&set, name).effect {
-        Effect::Limit(limit) => limit.hold() / 1_000_000,
+    let sharing = |name| match rule(&set, name).effect {
+        Effect::Limit(limit) => [limit.sharing().with_smaller, limit.sharing().with_larger],
         _ => panic!(),
     };
     assert_eq!(
-        ["root", "trial", "pro", "acme", "team"].map(seconds),
-        [5, 7, 7, 0, 0]
+        ["trial", "root", "pro", "team"].map(sharing),
+        [[false, true], [true, true], [true, false], [false, false]]
+    );
+}
+
+#[test]
+fn what_a_shadow_root_counts_is_kept_from_its_overrides() {
+    let set = valid(json!([
+        {"name": "root", "match": ["key"], "rate": 10, "mode": "shadow"},
+        {"name": "pro", "overrides": "root", "match": ["plan=pro"], "rate": 5},
+    ]));
+    assert_ne!(
+        bucket(&set, "root", "key=a"),
+        bucket(&set, "pro", "key=a,plan=pro")
     );
 }

@@ -3,6 +3,7 @@
 mod behaviour;
 mod model;
 mod redis_only;
+mod sharing;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};

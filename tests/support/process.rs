@@ -5,6 +5,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::{env, fs, thread};
 
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
@@ -73,6 +74,9 @@ impl Process {
     /// Stops it where it stands, with its connections open.
     pub fn freeze(&self) {
         self.signal(Signal::SIGSTOP);
+        // Its other threads may run on for a moment.
+        let stopped = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+        waitid(Id::Pid(Pid::from_raw(self.pid().cast_signed())), stopped).unwrap();
     }
 
     pub fn thaw(&self) {

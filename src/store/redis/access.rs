@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use redis::{Client, ConnectionInfo, ErrorKind, RedisError, RedisResult, Value};
+use redis::{
+    Client, ConnectionInfo, ErrorKind, RedisConnectionInfo, RedisError, RedisResult, Value,
+};
 
 use super::RedisSettings;
 use super::link::Link;
@@ -88,7 +90,7 @@ async fn master_is_unknown(settings: &RedisSettings) -> bool {
 /// In protected mode Redis says so unasked and hangs up, which a handshake sees only as a broken pipe.
 async fn is_protected(server: ConnectionInfo) -> bool {
     let greeting = move || {
-        let silent = server.redis_settings().clone().set_skip_set_lib_name();
+        let silent = RedisConnectionInfo::default().set_skip_set_lib_name();
         let client = Client::open(server.set_redis_settings(silent))?;
         let mut connection = client.get_connection_with_timeout(CONNECT_TIMEOUT)?;
         connection.set_read_timeout(Some(GREETING_TIMEOUT))?;
