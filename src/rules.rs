@@ -25,7 +25,7 @@ pub use rule::{Effect, Rule, RuleId};
 pub use set::RuleSet;
 pub use spec::{DEFAULT_DOMAIN, Definition, FailurePolicy, Mode, Origin, RuleSpec};
 pub use term::{Term, TermError};
-pub use text::{printable, push_printable};
+pub use text::{in_utc, printable, push_printable};
 
 /// One fact about a request. Callers choose both parts, and neither need be UTF-8.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

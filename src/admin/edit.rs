@@ -91,7 +91,7 @@ impl Operations {
         let editor = self.editor(&options).await?;
         self.edit(editor, options, Intent::Write, |stored| {
             let current = stored.get(&rule.key()).copied();
-            let has_ended = rule.expires_at.is_some_and(|end| end <= Timestamp::now());
+            let has_ended = rule.has_expired(Timestamp::now());
             if has_ended && current.is_some_and(|current| current.expires_at == rule.expires_at) {
                 let advice = "give it a new end (--expires-in) or none (--unset expires_at)";
                 return Err(Error::Invalid(format!(

@@ -8,7 +8,7 @@ use super::browse::Shelf;
 use super::{Error, Operations, Put, Result};
 use crate::bucket::{BucketId, Micros, Role, Wait};
 use crate::limiter::{Call, Descriptor, Ruling, Verdict};
-use crate::rules::{DEFAULT_DOMAIN, Effect, Entry, Miss, RuleSpec, printable};
+use crate::rules::{DEFAULT_DOMAIN, Effect, Entry, Miss, RuleSpec, Term, printable};
 use crate::store::Access;
 
 /// A route/key call or, without `route`, one descriptor of Envoy's.
@@ -258,13 +258,7 @@ fn raise(verdict: &Verdict, call: &Call, shelf: &Shelf) -> Option<Put> {
         callers_own_entries(verdict, call),
     );
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    let term = |entry: &&Entry| {
-        format!(
-            "{}={}",
-            text(&entry.key),
-            text(&entry.value).replace('*', "\\*")
-        )
-    };
+    let term = |entry: &&Entry| Term::exact(&text(&entry.key), &text(&entry.value)).to_string();
     let mut terms: Vec<_> = (!own.is_empty()).then(|| own.iter().map(term).collect())?;
 
     let mut rule = RuleSpec {

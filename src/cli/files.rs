@@ -80,7 +80,8 @@ pub struct Convert {
 impl Convert {
     pub fn run(self) -> Result<()> {
         let rules = read(&[&self.path], Convention::Ratelimit, self.format.options())?;
-        ensure!(problems(&rules).is_empty(), BadStart(problems(&rules)));
+        let problems = problems(&rules);
+        ensure!(problems.is_empty(), BadStart(problems));
         ensure!(
             !rules.trees().is_empty(),
             "{} has no `descriptors` to convert",
@@ -192,10 +193,7 @@ fn warnings(rules: &RuleSet) -> Vec<String> {
         .iter()
         .filter_map(|rule| Some((rule.definition()?, rules.warning_for(rule)?)));
     let now = Timestamp::now();
-    let expired = rules
-        .accepted()
-        .iter()
-        .filter(|d| d.spec.expires_at.is_some_and(|end| end <= now));
+    let expired = rules.accepted().iter().filter(|d| d.spec.has_expired(now));
     let expired = expired.map(|definition| (definition, "it has expired".to_owned()));
     odd.chain(expired)
         .map(|(d, warning)| format!("{}: rule {:?}: {warning}", d.origin, d.spec.name))

@@ -3,7 +3,6 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use jiff::Timestamp;
 use tabwriter::TabWriter;
 
 use crate::rules::printable;
@@ -62,10 +61,6 @@ pub fn seconds(seconds: f64) -> String {
         whole @ ..3600 => format!("{}m{}s", whole / 60, whole % 60),
         whole => format!("{}h{}m", whole / 3600, whole % 3600 / 60),
     }
-}
-
-pub fn time(at: Timestamp) -> String {
-    at.strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
 }
 
 pub fn counted(count: usize, noun: &str) -> String {

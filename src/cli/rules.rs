@@ -10,10 +10,10 @@ use hyper::Method;
 
 use super::client::{Request, ToRules};
 use super::files::{self, Convert, Validate};
-use super::output::{counted, note, raw, say, table, time};
+use super::output::{counted, note, raw, say, table};
 use super::set::Set;
 use crate::admin::{Apply, Edited, Prune, Revisions, Rollback, RulePage, RuleView, Rules};
-use crate::rules::{Change, DEFAULT_DOMAIN};
+use crate::rules::{Change, DEFAULT_DOMAIN, in_utc};
 use crate::source::yaml;
 
 /// From this many rules on, `apply` says how it is getting on.
@@ -364,7 +364,7 @@ fn print_history(history: &Revisions) -> io::Result<()> {
         return say("No revisions.");
     }
     for revision in &history.revisions {
-        let (number, at, author) = (revision.revision, time(revision.at), &revision.author);
+        let (number, at, author) = (revision.revision, in_utc(revision.at), &revision.author);
         say(format_args!("Revision {number}, {at}, by {author}"))?;
         print_changes(&revision.changes)?;
         match revision.count as usize - revision.changes.len() {

@@ -4,8 +4,9 @@ use anyhow::Result;
 use hyper::Method;
 
 use super::client::{Request, ToService};
-use super::output::{counted, say, seconds, table, time};
+use super::output::{counted, say, seconds, table};
 use crate::admin::{Status, TopCallers, UnmatchedShapes};
+use crate::rules::in_utc;
 
 /// Show the busiest and the most denied callers of each rule, over the last minutes
 #[derive(clap::Args)]
@@ -98,7 +99,7 @@ impl Unmatched {
                 [
                     shape.example.domain.clone(),
                     shape.count.to_string(),
-                    time(shape.last_seen),
+                    in_utc(shape.last_seen),
                     shape.example.entries.join(" "),
                 ]
             });

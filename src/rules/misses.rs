@@ -131,8 +131,10 @@ fn elsewhere(domain: &str) -> String {
 }
 
 fn displaced(rule: &Rule, applying: &[&Rule]) -> String {
-    let family = |rule: &Rule| rule.written().map(|written| written.family);
-    match applying.iter().find(|other| family(other) == family(rule)) {
+    match applying
+        .iter()
+        .find(|other| other.family() == rule.family())
+    {
         Some(winner) => format!("the override {} takes its place", winner.id.name),
         None => {
             let exempting = applying.iter().filter(|other| other.exempts());

@@ -82,7 +82,11 @@ impl RuleSpec {
     }
 
     pub fn is_active(&self, now: Timestamp) -> bool {
-        self.mode != Mode::Off && self.expires_at.is_none_or(|end| now < end)
+        self.mode != Mode::Off && !self.has_expired(now)
+    }
+
+    pub fn has_expired(&self, now: Timestamp) -> bool {
+        self.expires_at.is_some_and(|end| end <= now)
     }
 }
 

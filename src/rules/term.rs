@@ -42,6 +42,14 @@ pub enum TermError {
 }
 
 impl Term {
+    /// Takes only this value, whatever stars it holds.
+    pub fn exact(key: &str, value: &str) -> Self {
+        Self {
+            key: key.into(),
+            test: Test::Exact(value.into()),
+        }
+    }
+
     pub fn key(&self) -> &str {
         &self.key
     }

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use super::term::Test;
-use super::{Mode, RuleSpec, Term};
+use super::{Mode, RuleSpec, Term, in_utc};
 use crate::bucket::{Algorithm, Period};
 
 impl RuleSpec {
@@ -24,7 +24,7 @@ impl RuleSpec {
             let _ = write!(words, ", in place of {other}");
         }
         if let Some(end) = self.expires_at {
-            let _ = write!(words, ", until {}", end.strftime("%Y-%m-%d %H:%M:%S UTC"));
+            let _ = write!(words, ", until {}", in_utc(end));
         }
         words
             + match self.mode {

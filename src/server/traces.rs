@@ -13,6 +13,11 @@ use tonic::transport::ClientTlsConfig;
 use crate::api::Tracer;
 use crate::source::in_background;
 
+/// The first outranks the second.
+const ENDPOINT_VARIABLES: [&str; 2] = [
+    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+    "OTEL_EXPORTER_OTLP_ENDPOINT",
+];
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What the SDK does not read from the variables itself.
@@ -29,10 +34,7 @@ impl TraceSettings {
     pub(super) fn from_env() -> anyhow::Result<Option<Self>> {
         let var = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let either = |own, general| var(own).or_else(|| var(general));
-        let endpoint = either(
-            "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
-            "OTEL_EXPORTER_OTLP_ENDPOINT",
-        );
+        let endpoint = ENDPOINT_VARIABLES.into_iter().find_map(var);
         let wanted = var("OTEL_TRACES_EXPORTER").map_or(endpoint.is_some(), |e| e.contains("otlp"));
         if !wanted || var("OTEL_SDK_DISABLED").is_some_and(|off| off.eq_ignore_ascii_case("true")) {
             return Ok(None);
@@ -65,11 +67,7 @@ impl Traces {
     pub fn start(settings: TraceSettings) -> anyhow::Result<Self> {
         let exporter = match settings.over_grpc {
             true => {
-                let endpoint = [
-                    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
-                    "OTEL_EXPORTER_OTLP_ENDPOINT",
-                ];
-                let endpoint = endpoint
+                let endpoint = ENDPOINT_VARIABLES
                     .into_iter()
                     .find_map(|name| std::env::var(name).ok());
                 let mut exporter = SpanExporter::builder().with_tonic();

@@ -7,7 +7,7 @@ use rategate::proto::envoy::{RateLimitRequest, RateLimitResponse, Unit};
 use tonic::client::Grpc as RawClient;
 use tonic_prost::ProstCodec;
 
-use crate::support::{Rategate, Redis, request};
+use crate::support::{Rategate, Redis, request, request_costing};
 
 const RULES: &str = "
 domain: shop
@@ -36,12 +36,6 @@ fn outline(response: &RateLimitResponse) -> Vec<(Code, &str, u32)> {
         (status.code(), rule, status.limit_remaining)
     });
     statuses.collect()
-}
-
-fn costing(descriptor: &str, cost: u64) -> RateLimitRequest {
-    let mut request = request("shop", &[descriptor]);
-    request.descriptors[0].hits_addend = Some(cost);
-    request
 }
 
 #[tokio::test]
@@ -73,7 +67,11 @@ async fn each_descriptor_gets_a_status_in_order_and_a_denial_charges_none() {
         (540..=600).contains(&wait.seconds) && wait.nanos == 0,
         "{wait}"
     );
-    let look = server.grpc.envoy(costing("user=ann", 0)).await.unwrap();
+    let look = server
+        .grpc
+        .envoy(request_costing("shop", "user=ann", 0))
+        .await
+        .unwrap();
     assert_eq!(outline(&look), [(Code::Ok, "hourly", 9)]);
 }
 
@@ -105,10 +103,16 @@ async fn a_descriptors_cost_outranks_the_requests_and_a_negative_one_refunds() {
         ..call
     };
     assert_eq!(remaining(three(request("shop", &["user=ann"]))).await, 7);
-    assert_eq!(remaining(three(costing("user=ann", 5))).await, 2);
-    assert_eq!(remaining(three(costing("user=ann", 0))).await, 2);
+    assert_eq!(
+        remaining(three(request_costing("shop", "user=ann", 5))).await,
+        2
+    );
+    assert_eq!(
+        remaining(three(request_costing("shop", "user=ann", 0))).await,
+        2
+    );
 
-    let mut refund = costing("user=ann", 4);
+    let mut refund = request_costing("shop", "user=ann", 4);
     refund.descriptors[0].is_negative_hits = true;
     assert_eq!(remaining(refund).await, 6);
 }
@@ -119,7 +123,7 @@ async fn an_overdraft_records_a_cost_that_does_not_fit() {
     for (cost, code) in [(0, Code::Ok), (250, Code::OverLimit), (0, Code::OverLimit)] {
         let response = server
             .grpc
-            .envoy(costing("model=large", cost))
+            .envoy(request_costing("shop", "model=large", cost))
             .await
             .unwrap();
         assert_eq!(response.overall_code(), code, "cost {cost}");

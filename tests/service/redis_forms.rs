@@ -5,7 +5,7 @@ use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 
-use crate::support::{Builder, Pki, Process, Rategate, Redis, free_port, tool};
+use crate::support::{Builder, Pki, Process, Rategate, Redis, free_port, request_costing, tool};
 
 const RULES: &str = "
 rules:
@@ -160,8 +160,7 @@ async fn a_cluster_spreads_its_buckets_batches_its_calls_and_never_over_admits()
                 .await,
             20
         );
-        let mut look = crate::support::request("default", &[&wide]);
-        look.descriptors[0].hits_addend = Some(0);
+        let look = request_costing("default", &wide, 0);
         let left =
             async || grpc.envoy(look.clone()).await.unwrap().statuses[0].limit_remaining == 480;
         crate::support::eventually("what denied calls took is given back", left).await;

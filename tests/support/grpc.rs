@@ -109,6 +109,13 @@ pub fn request(domain: &str, descriptors: &[&str]) -> RateLimitRequest {
     }
 }
 
+/// An Envoy request whose one descriptor states its cost.
+pub fn request_costing(domain: &str, descriptor: &str, cost: u64) -> RateLimitRequest {
+    let mut request = request(domain, &[descriptor]);
+    request.descriptors[0].hits_addend = Some(cost);
+    request
+}
+
 /// A descriptor from `key=value,key=value`.
 pub fn descriptor(entries: &str) -> RateLimitDescriptor {
     let entries = entries.split(',').map(|entry| {

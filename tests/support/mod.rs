@@ -37,7 +37,7 @@ pub use nix::sys::signal::Signal;
 pub use self::bootstrap::Bootstrap;
 pub use self::browser::Browser;
 pub use self::envoy::{Envoy, start_app};
-pub use self::grpc::{Grpc, call, descriptor, request};
+pub use self::grpc::{Grpc, call, descriptor, request, request_costing};
 pub use self::metrics::Metrics;
 pub use self::pki::{Identity, Pki};
 pub use self::ports::free_port;

@@ -111,17 +111,15 @@ impl RedisAddress {
 
     /// A client for the Sentinels, if this address names them.
     pub(super) fn sentinel(&self) -> RedisResult<Option<SentinelClient>> {
-        let Form::Sentinel {
-            master,
-            username,
-            password,
-        } = &self.form
-        else {
+        let Some((sentinels, master)) = self.sentinels() else {
             return Ok(None);
         };
-        let sentinels = self.servers.iter().map(|server| server.addr().clone());
-        let login = self.servers[0].redis_settings();
-        let mut client = SentinelClientBuilder::new(sentinels, master, SentinelServerType::Master)?
+        let (login, sentinel_login) = (
+            self.servers[0].redis_settings(),
+            sentinels[0].redis_settings(),
+        );
+        let addresses = sentinels.iter().map(|server| server.addr().clone());
+        let mut client = SentinelClientBuilder::new(addresses, master, SentinelServerType::Master)?
             .set_client_to_redis_db(login.db())
             .set_client_to_redis_tcp_settings(tcp_settings());
         if let Some(username) = login.username() {
@@ -130,10 +128,10 @@ impl RedisAddress {
         if let Some(password) = login.password() {
             client = client.set_client_to_redis_password(password);
         }
-        if let Some(username) = username {
+        if let Some(username) = sentinel_login.username() {
             client = client.set_client_to_sentinel_username(username);
         }
-        if let Some(password) = password {
+        if let Some(password) = sentinel_login.password() {
             client = client.set_client_to_sentinel_password(password);
         }
         if let ConnectionAddr::TcpTls { insecure, .. } = self.servers[0].addr() {

@@ -8,14 +8,12 @@ use rategate::proto::envoy::rate_limit_response::Code;
 use serde_json::json;
 
 use super::{DropIn, setup, start};
-use crate::support::{eventually, replace_file, request};
+use crate::support::{eventually, replace_file, request, request_costing};
 
 const FIVE: &str = " [{key: k, rate_limit: {unit: year, requests_per_unit: 5, name: five}}, {key: one, rate_limit: {unit: year, requests_per_unit: 1}}]";
 
 async fn costing(server: &DropIn, descriptor: &str, cost: u64) -> (Code, u32) {
-    let mut call = request("d", &[descriptor]);
-    call.descriptors[0].hits_addend = Some(cost);
-    let response = server.send(call).await;
+    let response = server.send(request_costing("d", descriptor, cost)).await;
     (
         response.overall_code(),
         response.statuses[0].limit_remaining,
