@@ -1,7 +1,7 @@
 # From the top of the repository: docker build -f deploy/Dockerfile -t rategate:0.1.0 .
 
 # The binary needs a C library that is no older than the one that it was built with.
-ARG BUILD_IMAGE=docker.io/library/rust:1.95-trixie
+ARG BUILD_IMAGE=docker.io/library/rust:1.100-trixie
 ARG RUN_IMAGE=gcr.io/distroless/cc-debian13:nonroot
 
 FROM ${BUILD_IMAGE} AS build

@@ -135,8 +135,7 @@ impl<'a> Plan<'a> {
     fn merge_charges(&mut self) {
         let charges = &self.charges;
         let purpose = |at: usize| (charges[at].bucket, charges[at].action == Action::Refund);
-        let mut order: SmallVec<[usize; 8]> =
-            self.verdicts.iter().filter_map(|v| v.charge).collect();
+        let mut order: SmallVec<usize, 8> = self.verdicts.iter().filter_map(|v| v.charge).collect();
         order.sort_unstable_by_key(|&at| (purpose(at), at));
         let groups = || order.chunk_by(|&a, &b| purpose(a) == purpose(b));
         if groups().count() == order.len() {

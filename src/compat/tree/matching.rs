@@ -93,12 +93,12 @@ impl Matcher for Tree {
         &self.rules
     }
 
-    fn find(&self, descriptors: &[Descriptor]) -> SmallVec<[Option<Applying<'_>>; 4]> {
+    fn find(&self, descriptors: &[Descriptor]) -> SmallVec<Option<Applying<'_>>, 4> {
         let limit_of = |descriptor: &Descriptor| match descriptor.limit {
             Some(_) => None,
             None => self.limit_of(&descriptor.entries),
         };
-        let mut limits: SmallVec<[_; 4]> = descriptors.iter().map(limit_of).collect();
+        let mut limits: SmallVec<_, 4> = descriptors.iter().map(limit_of).collect();
 
         let leaves = limits.iter().flatten().map(|(_, leaf)| leaf);
         let replaced: HashSet<&str> = leaves.flat_map(|leaf| leaf.replaces()).collect();
@@ -182,9 +182,9 @@ impl Matcher for Tree {
 
 impl Level {
     fn child(&self, Entry { key, value }: &Entry) -> Option<&Node> {
-        let mut name = SmallVec::<[u8; 256]>::from_slice(key);
+        let mut name = SmallVec::<u8, 256>::from(key.as_slice());
         name.push(b'_');
-        name.extend_from_slice(value);
+        name.extend_from_slice_copy(value);
         let place = self.by_name.get(name.as_slice()).copied();
         let place = place.or_else(|| self.first_wildcard(&name));
         let place = place.or_else(|| self.by_name.get(key.as_slice()).copied());

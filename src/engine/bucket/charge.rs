@@ -147,7 +147,7 @@ pub fn settle(
     usages: &mut [Usage],
     now: Micros,
 ) -> Vec<Outcome> {
-    let mut fits = smallvec::SmallVec::<[bool; 16]>::new();
+    let mut fits = smallvec::SmallVec::<bool, 16>::new();
     let mut inherited = None;
     for (charge, &slot) in charges.iter().zip(slots) {
         let (limit, cost, arithmetic) = (&charge.limit, charge.cost, charge.limit.arithmetic());

@@ -6,14 +6,14 @@
 use foldhash::HashMap;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use prefix_trie::PrefixMap;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::Entry;
 use super::pattern::{Pattern, PatternSet};
 use super::term::{Term, Test, addresses};
 
 type TermNumber = u32;
-type Numbers = SmallVec<[u32; 8]>;
+type Numbers = SmallVec<u32, 8>;
 
 #[derive(Default)]
 pub(super) struct Index {
@@ -27,7 +27,7 @@ pub(super) struct Index {
 struct TermsOfKey {
     present: Option<TermNumber>,
     /// Short values lie in the table itself, which saves a cache miss.
-    exact: HashMap<SmallVec<[u8; 16]>, TermNumber>,
+    exact: HashMap<SmallVec<u8, 16>, TermNumber>,
     v4: PrefixMap<Ipv4Net, TermNumber>,
     v6: PrefixMap<Ipv6Net, TermNumber>,
     patterns: Option<(PatternSet, Vec<TermNumber>)>,
@@ -38,7 +38,7 @@ struct Node {
     id: u32,
     has_children: bool,
     /// The rules whose terms are exactly the path to here.
-    rules: SmallVec<[u32; 2]>,
+    rules: SmallVec<u32, 2>,
 }
 
 impl Index {
@@ -75,7 +75,7 @@ impl Index {
     pub fn matches(&self, entries: &[Entry]) -> Numbers {
         let held = self.terms_that_hold(entries);
         let mut rules = Numbers::new();
-        let mut pending: SmallVec<[_; 8]> = smallvec![(&self.root, 0)];
+        let mut pending: SmallVec<_, 8> = SmallVec::from([(&self.root, 0)]);
         while let Some((node, from)) = pending.pop() {
             rules.extend(node.rules.iter().copied());
             if node.has_children {

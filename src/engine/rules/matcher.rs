@@ -16,7 +16,7 @@ pub trait Matcher: Any + Send + Sync {
 
     /// It sees the whole call, since one descriptor may bear on another. For a descriptor that
     /// brings its own limit, it says how that limit counts.
-    fn find(&self, descriptors: &[Descriptor]) -> SmallVec<[Option<Applying<'_>>; 4]>;
+    fn find(&self, descriptors: &[Descriptor]) -> SmallVec<Option<Applying<'_>>, 4>;
 
     /// For `explain`. `None` if a rule does match.
     fn why_no_match(&self, entries: &[Entry]) -> Option<String>;

@@ -16,7 +16,7 @@ pub(super) struct BucketNamer {
 }
 
 #[derive(Default)]
-struct Parts(SmallVec<[u8; 128]>);
+struct Parts(SmallVec<u8, 128>);
 
 impl Parts {
     /// Rate and burst play no part, so that an edit keeps what was used.
@@ -33,12 +33,13 @@ impl Parts {
     }
 
     fn number(&mut self, number: usize) {
-        self.0.extend_from_slice(&(number as u32).to_le_bytes());
+        self.0
+            .extend_from_slice_copy(&(number as u32).to_le_bytes());
     }
 
     fn text(&mut self, text: impl AsRef<[u8]>) {
         self.number(text.as_ref().len());
-        self.0.extend_from_slice(text.as_ref());
+        self.0.extend_from_slice_copy(text.as_ref());
     }
 }
 

@@ -89,7 +89,7 @@ impl Rule {
     /// The bucket in which `entries` count against `limit`.
     pub fn bucket(&self, domain: &str, limit: &Limit, entries: &[Entry]) -> BucketId {
         let values = self.per_values(entries).map(|per| (per.key, per.value));
-        let mut values: SmallVec<[_; 4]> = values.collect();
+        let mut values: SmallVec<_, 4> = values.collect();
         match &self.kind {
             Kind::Written(Written {
                 namer: Some(namer),

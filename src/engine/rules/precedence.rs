@@ -11,9 +11,9 @@ use super::{Applying, Effect, Entry, Rule, RuleSet};
 
 impl RuleSet {
     /// The rules that decide a descriptor.
-    pub fn applying(&self, domain: &str, entries: &[Entry]) -> SmallVec<[Applying<'_>; 4]> {
+    pub fn applying(&self, domain: &str, entries: &[Entry]) -> SmallVec<Applying<'_>, 4> {
         let matching = self.matching(domain, entries);
-        let mut applying = SmallVec::<[Applying; 4]>::new();
+        let mut applying = SmallVec::<Applying, 4>::new();
         for family in matching.chunk_by(|a, b| a.family() == b.family()) {
             if let [only] = family {
                 applying.push(Applying::alone(only));

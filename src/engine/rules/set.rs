@@ -20,7 +20,7 @@ pub struct RuleSet {
     conflicts: ConflictCache,
 }
 
-pub type Rules<'a> = SmallVec<[&'a Rule; 4]>;
+pub type Rules<'a> = SmallVec<&'a Rule, 4>;
 
 impl RuleSet {
     /// Where a rule is invalid, its last good version from `previous` serves.

@@ -29,7 +29,7 @@ pub(super) struct TieIndex {
     /// By family and rank: each set of keys that is tested, and the first rule that tests it.
     key_sets: HashMap<u64, Vec<(u64, usize)>>,
     /// By set of keys and term: the first two rules, since one may be the rule in question.
-    by_term: HashMap<u64, SmallVec<[usize; 2]>>,
+    by_term: HashMap<u64, SmallVec<usize, 2>>,
 }
 
 impl TieIndex {

@@ -17,7 +17,7 @@ const MAX_SHARDS: usize = 256;
 /// Each shard evicts on its own, so it must be large enough to hold a fair sample of every rule.
 const MIN_SHARD_CAP: usize = 1024;
 
-type Few<T> = SmallVec<[T; 4]>;
+type Few<T> = SmallVec<T, 4>;
 
 /// One per process, shared by the workers.
 pub struct MemoryStore {
