@@ -7,6 +7,7 @@ mod arithmetic;
 mod charge;
 mod dispatch;
 mod fixed_window;
+mod leased;
 mod limit;
 mod period;
 mod refill;
@@ -15,6 +16,7 @@ mod token_bucket;
 mod usage;
 
 pub use charge::{Action, Charge, FailurePolicy, Outcome, Role, Wait, admits, settle};
+pub use leased::{Bucket, Leased};
 pub use limit::{Algorithm, Limit, LimitError, MAX_TOKENS};
 pub use period::Period;
 pub use usage::{BucketId, Micros, Usage};

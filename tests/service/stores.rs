@@ -1,6 +1,7 @@
 //! One behaviour suite for both stores, on a clock that the tests set.
 
 mod behaviour;
+mod leases;
 mod lua54;
 mod model;
 mod redis_only;

@@ -13,6 +13,18 @@ pub(super) trait Arithmetic {
     /// The usage as of `now`.
     fn advance(&self, limit: &Limit, usage: Usage, now: Micros) -> Usage;
 
+    /// The same while `leased` of the tokens in use cannot come back. A window's leases end with it.
+    fn advance_leased(&self, limit: &Limit, usage: Usage, leased: u64, now: Micros) -> Usage {
+        let usage = self.advance(limit, usage, now);
+        let used = usage.used.max(leased);
+        Usage { used, ..usage }
+    }
+
+    /// The end of a lease that is wanted until `wanted`.
+    fn lease_end(&self, limit: &Limit, usage: Usage, wanted: Micros) -> Micros {
+        wanted.min(self.lapses_at(limit, usage))
+    }
+
     /// The tokens in use, with any debt.
     fn in_use(&self, _: &Limit, usage: Usage, _now: Micros) -> u64 {
         usage.used

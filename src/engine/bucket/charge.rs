@@ -1,7 +1,7 @@
 //! Settles one call's charges together. A denied call takes nothing, but its overdrafts and refunds
 //! still apply.
 
-use super::{BucketId, Limit, MAX_TOKENS, Micros, Usage};
+use super::{Bucket, BucketId, Limit, MAX_TOKENS, Micros, Usage};
 
 /// What a call asks of one bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +33,17 @@ pub enum Action {
     /// Leaves its bucket as it is, and passes its usage on to the charge that follows, whose bucket
     /// must be in the same partition.
     Inherit,
+    /// Takes the cost for a replica to spend within `length`, whatever the call's other charges do.
+    /// It fits only if it is a small share of what is left: see [`Charge::LEASE_SHARE`].
+    Lease {
+        length: Micros,
+    },
+    /// Returns the cost, as unused tokens of the lease that `ends_at`, and reports `spent` others.
+    /// With none spent it makes no use of the charge's limit, which may since have been edited.
+    Release {
+        ends_at: Micros,
+        spent: u64,
+    },
 }
 
 /// Whether a charge that does not fit denies its call, or is only reported.
@@ -63,9 +74,11 @@ pub struct Outcome {
     pub remaining: u64,
     /// The time until the bucket is full again.
     pub reset_after: Micros,
-    /// What would undo the charge, if it was a `Take` that took something.
+    /// What would undo the charge, if it was a `Take` or a `Lease` that took something.
     pub undo: Option<Action>,
     pub usage: Usage,
+    /// The time on the store's clock.
+    pub now: Micros,
 }
 
 /// How long a charge has to wait. The order is from loosest to tightest.
@@ -82,6 +95,9 @@ pub enum Wait {
 impl Charge {
     /// Enough to empty, or to refill, any bucket. A larger cost would do the same, so it is cut to this.
     pub const MAX_COST: u64 = 4 * MAX_TOKENS;
+
+    /// A lease gets a quarter of what is left at most, so that a nearly empty bucket lends nothing.
+    pub const LEASE_SHARE: u64 = 4;
 
     /// A refund of all that is in use, whatever the bucket's algorithm.
     pub fn refill(bucket: BucketId) -> Self {
@@ -117,7 +133,18 @@ impl Charge {
     }
 
     fn needs(&self) -> u64 {
-        self.cost.max(1)
+        match self.action {
+            Action::Lease { .. } => Self::LEASE_SHARE * self.cost.max(1),
+            _ => self.cost.max(1),
+        }
+    }
+
+    /// Whether settling it brings the stored bucket up to date under its limit.
+    fn advances(&self) -> bool {
+        !matches!(
+            self.action,
+            Action::Inherit | Action::Release { spent: 0, .. }
+        )
     }
 }
 
@@ -140,62 +167,83 @@ pub fn admits(charges: impl IntoIterator<Item = (Role, bool)>) -> bool {
     quota != Some(false)
 }
 
-/// Applies one call's charges. `slots[i]` is the place in `usages` of the bucket of `charges[i]`.
+/// Applies one call's charges. `slots[i]` is the place in `buckets` of the bucket of `charges[i]`.
 pub fn settle(
     charges: &[Charge],
     slots: &[usize],
-    usages: &mut [Usage],
+    buckets: &mut [Bucket],
     now: Micros,
 ) -> Vec<Outcome> {
     let mut fits = smallvec::SmallVec::<bool, 16>::new();
     let mut inherited = None;
     for (charge, &slot) in charges.iter().zip(slots) {
-        let (limit, cost, arithmetic) = (&charge.limit, charge.cost, charge.limit.arithmetic());
-        let mut usage = limit.advance(usages[slot], now);
-        if let Some(inherited) = inherited.take() {
-            usage = arithmetic.inherit(usage, inherited);
+        let bucket = &mut buckets[slot];
+        if charge.advances() {
+            *bucket = bucket.advance(&charge.limit, now);
         }
-        let (usage, fit) = match charge.action {
-            Action::Take | Action::Overdraw => {
-                (usage, limit.remaining(usage, now) >= charge.needs())
-            }
-            Action::Refund => (arithmetic.refund(usage, cost), true),
-            Action::Record => (arithmetic.record(limit, usage, cost, now), true),
-            Action::GiveBack { lapses_at } => match now.max(usage.at) {
-                now if now >= lapses_at => (usage, true),
-                now => (
-                    arithmetic.give_back(limit, usage, cost, now, lapses_at),
-                    true,
-                ),
-            },
-            Action::Inherit => {
-                inherited = Some(usage);
-                (usages[slot], true)
-            }
-        };
-        usages[slot] = usage;
-        fits.push(fit);
+        if let Some(inherited) = inherited.take() {
+            bucket.usage = charge.limit.arithmetic().inherit(bucket.usage, inherited);
+        }
+        if charge.action == Action::Inherit {
+            inherited = Some(bucket.advance(&charge.limit, now).usage);
+        }
+        fits.push(apply(charge, bucket, now));
     }
 
     let admitted = admits(charges.iter().map(|c| c.role).zip(fits.iter().copied()));
     let charges = charges.iter().zip(slots).zip(fits);
     charges
         .map(|((charge, &slot), fits)| {
-            let taken = charge.action == Action::Take && admitted && fits;
-            if taken || charge.action == Action::Overdraw {
-                usages[slot] = charge.limit.take(usages[slot], charge.cost);
+            let bucket = &mut buckets[slot];
+            let taken = match charge.action {
+                Action::Take => admitted && fits,
+                Action::Lease { .. } => fits,
+                _ => false,
+            };
+            if taken && charge.action == Action::Take || charge.action == Action::Overdraw {
+                bucket.usage = charge.limit.take(bucket.usage, charge.cost);
             }
-            let usage = match charge.action {
-                Action::Inherit => charge.limit.advance(usages[slot], now),
-                _ => usages[slot],
+            let usage = match charge.advances() {
+                true => bucket.usage,
+                false => bucket.advance(&charge.limit, now).usage,
             };
             outcome(charge, usage, fits, taken, now)
         })
         .collect()
 }
 
+/// Does the part of a charge that does not wait for its call's decision, and says whether it fits.
+fn apply(charge: &Charge, bucket: &mut Bucket, now: Micros) -> bool {
+    let (limit, cost, arithmetic) = (&charge.limit, charge.cost, charge.limit.arithmetic());
+    match charge.action {
+        Action::Take | Action::Overdraw | Action::Lease { .. } => {
+            let fits = limit.remaining(bucket.usage, now) >= charge.needs();
+            if let (Action::Lease { length }, true, 1..) = (charge.action, fits, cost) {
+                bucket.lease(
+                    cost,
+                    arithmetic.lease_end(limit, bucket.usage, now + length),
+                );
+            }
+            return fits;
+        }
+        Action::Refund => bucket.change_unleased(|usage| arithmetic.refund(usage, cost)),
+        Action::Record => bucket.usage = arithmetic.record(limit, bucket.usage, cost, now),
+        Action::GiveBack { lapses_at } => {
+            let now = now.max(bucket.usage.at);
+            if now < lapses_at {
+                bucket.change_unleased(|usage| {
+                    arithmetic.give_back(limit, usage, cost, now, lapses_at)
+                });
+            }
+        }
+        Action::Release { ends_at, spent } if now < ends_at => bucket.release(ends_at, cost, spent),
+        Action::Release { .. } | Action::Inherit => {}
+    }
+    true
+}
+
 fn outcome(charge: &Charge, usage: Usage, fits: bool, taken: bool, now: Micros) -> Outcome {
-    let limit = &charge.limit;
+    let (limit, arithmetic) = (&charge.limit, charge.limit.arithmetic());
     let remaining = limit.remaining(usage, now);
     let wait = match charge.needs() {
         _ if fits => Wait::None,
@@ -203,8 +251,7 @@ fn outcome(charge: &Charge, usage: Usage, fits: bool, taken: bool, now: Micros) 
         // A refund later in the same call made room.
         needs if needs <= remaining => Wait::For(0),
         needs => Wait::For(
-            limit
-                .arithmetic()
+            arithmetic
                 .available_at(limit, usage, needs)
                 .saturating_sub(now),
         ),
@@ -213,9 +260,16 @@ fn outcome(charge: &Charge, usage: Usage, fits: bool, taken: bool, now: Micros) 
         wait,
         remaining,
         reset_after: limit.full_at(usage).saturating_sub(now),
-        undo: (taken && charge.cost > 0).then(|| Action::GiveBack {
-            lapses_at: limit.arithmetic().lapses_at(limit, usage),
+        undo: (taken && charge.cost > 0).then(|| match charge.action {
+            Action::Lease { length } => Action::Release {
+                ends_at: arithmetic.lease_end(limit, usage, now + length),
+                spent: 0,
+            },
+            _ => Action::GiveBack {
+                lapses_at: arithmetic.lapses_at(limit, usage),
+            },
         }),
         usage,
+        now,
     }
 }

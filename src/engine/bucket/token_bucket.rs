@@ -39,6 +39,14 @@ impl Arithmetic for TokenBucket {
         }
     }
 
+    fn advance_leased(&self, limit: &Limit, usage: Usage, leased: u64, now: Micros) -> Usage {
+        usage.apart_from(leased, |rest| self.advance(limit, rest, now))
+    }
+
+    fn lease_end(&self, _: &Limit, _: Usage, wanted: Micros) -> Micros {
+        wanted
+    }
+
     fn available_at(&self, limit: &Limit, usage: Usage, tokens: u64) -> Micros {
         let missing = usage.used + tokens - limit.capacity();
         limit.refill.returned_at(usage, missing)

@@ -40,6 +40,14 @@ impl Usage {
         Self { used, ..self }
     }
 
+    /// Applies `change` to all but `kept` of the tokens in use.
+    pub(super) fn apart_from(mut self, kept: u64, change: impl FnOnce(Self) -> Self) -> Self {
+        self.used = self.used.saturating_sub(kept);
+        self = change(self);
+        self.used += kept;
+        self
+    }
+
     /// Whether forgetting this bucket would change nothing.
     pub fn is_unused(&self) -> bool {
         self.used == 0 && self.carry == 0

@@ -46,7 +46,7 @@ impl MemoryStore {
         let cost = match charge.action {
             Action::Take | Action::Overdraw | Action::Record => before + charge.cost,
             Action::Refund | Action::GiveBack { .. } => before.saturating_sub(charge.cost),
-            Action::Inherit => before,
+            Action::Inherit | Action::Lease { .. } | Action::Release { .. } => before,
         };
         let cost = cost.min(shard.in_use(charge, self.clock.now()));
         let (action, role) = (Action::Record, Role::Shadow);

@@ -39,7 +39,8 @@ impl MemoryStore {
         }
     }
 
-    /// Settles one call. The outcomes are in the order of the charges.
+    /// Settles one call. The outcomes are in the order of the charges. Leases save a round trip,
+    /// so none is taken from memory, and it keeps no record of them.
     pub fn settle(&self, charges: &[Charge], access: Access) -> Vec<Outcome> {
         // Every call locks its shards in ascending order, so that two calls cannot deadlock.
         let mut ids: Few<BucketId> = charges.iter().map(|charge| charge.bucket).collect();
@@ -51,17 +52,18 @@ impl MemoryStore {
         let lock_of = |id| locked.partition_point(|&shard| shard < self.shard_of(id));
 
         let now = self.clock.now();
-        let mut usages: Few<_> = ids
+        let mut buckets: Few<_> = ids
             .iter()
-            .map(|&id| shards[lock_of(id)].get(id, now))
+            .map(|&id| shards[lock_of(id)].get(id, now).into())
             .collect();
         let slot_of = |charge: &Charge| ids.partition_point(|id| *id < charge.bucket);
         let slots: Few<usize> = charges.iter().map(slot_of).collect();
-        let outcomes = settle(charges, &slots, &mut usages, now);
+        let outcomes = settle(charges, &slots, &mut buckets, now);
 
         for (charge, slot) in charges.iter().zip(slots) {
             if access == Access::Write && charge.action != Action::Inherit {
-                shards[lock_of(charge.bucket)].put(charge, usages[slot], Source::Memory, now);
+                let usage = buckets[slot].usage;
+                shards[lock_of(charge.bucket)].put(charge, usage, Source::Memory, now);
             }
         }
         outcomes

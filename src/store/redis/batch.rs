@@ -4,11 +4,12 @@ use std::sync::LazyLock;
 
 use foldhash::{HashMap, HashMapExt};
 use redis::{Cmd, ErrorKind, RedisError, RedisResult, Script, Value};
-use rmp::Marker;
 use rmp::encode::{ByteBuf, write_array_len, write_bool, write_sint, write_uint};
 
 use super::key::KeyWriter;
-use crate::engine::bucket::{Action, Algorithm, Charge, Micros, Outcome, Role, Usage, settle};
+use crate::engine::bucket::{
+    Action, Algorithm, Bucket, Charge, Leased, Micros, Outcome, Role, Usage, settle,
+};
 use crate::store::interface::Access;
 
 const SOURCE: &str = include_str!("charge.lua");
@@ -112,7 +113,7 @@ impl<'a> Batch<'a> {
     /// Works out each call's outcomes. The script returns only the buckets as it found them, and
     /// the same arithmetic is repeated on those here, which keeps that work off Redis.
     pub fn replay(&self, reply: &Value) -> RedisResult<Settled> {
-        let (now, mut usages, refusal) = read_reply(reply, self.keys.len() / self.key_length)
+        let (now, mut buckets, refusal) = read_reply(reply, self.keys.len() / self.key_length)
             .ok_or((
                 ErrorKind::UnexpectedReturnType,
                 "the script's reply is not what it should return",
@@ -122,8 +123,8 @@ impl<'a> Batch<'a> {
             let own;
             (own, slots) = slots.split_at(charges.len());
             match refusal {
-                None => settle(charges, own, &mut usages, now),
-                Some(_) => try_without_storing(charges, own, &usages, now),
+                None => settle(charges, own, &mut buckets, now),
+                Some(_) => try_without_storing(charges, own, &buckets, now),
             }
         });
         let outcomes = outcomes.collect();
@@ -134,32 +135,34 @@ impl<'a> Batch<'a> {
 fn try_without_storing(
     charges: &[Charge],
     slots: &[usize],
-    found: &[Usage],
+    found: &[Bucket],
     now: Micros,
 ) -> Vec<Outcome> {
     let mut outcomes = settle(charges, slots, &mut found.to_vec(), now);
     for ((outcome, charge), &slot) in outcomes.iter_mut().zip(charges).zip(slots) {
-        (outcome.usage, outcome.undo) = (charge.limit.advance(found[slot], now), None);
+        (outcome.usage, outcome.undo) = (found[slot].advance(&charge.limit, now).usage, None);
     }
     outcomes
 }
 
 /// What the script needs to know of a charge, apart from its bucket. Most charges of a batch have
 /// the same fields, so each distinct set is sent only once.
-fn charge_fields(charge: &Charge, ends_call: bool) -> [u64; 11] {
+fn charge_fields(charge: &Charge, ends_call: bool) -> [u64; 12] {
     let limit = &charge.limit;
     let (algorithm, (tokens, span)) = match limit.algorithm() {
         Algorithm::TokenBucket => (1, limit.lowest_terms()),
         Algorithm::FixedWindow => (2, (0, limit.period().micros())),
         Algorithm::SlidingWindow => (3, (0, limit.period().micros())),
     };
-    let (action, lapses_at) = match charge.action {
-        Action::Take => (0, 0),
-        Action::Overdraw => (1, 0),
-        Action::Refund => (2, 0),
-        Action::GiveBack { lapses_at } => (3, lapses_at),
-        Action::Inherit => (4, 0),
-        Action::Record => (5, 0),
+    let (action, time, spent) = match charge.action {
+        Action::Take => (0, 0, 0),
+        Action::Overdraw => (1, 0, 0),
+        Action::Refund => (2, 0, 0),
+        Action::GiveBack { lapses_at } => (3, lapses_at, 0),
+        Action::Inherit => (4, 0, 0),
+        Action::Record => (5, 0, 0),
+        Action::Lease { length } => (6, length, 0),
+        Action::Release { ends_at, spent } => (7, ends_at, spent),
     };
     let role = match charge.role {
         Role::Enforce => 0,
@@ -176,7 +179,8 @@ fn charge_fields(charge: &Charge, ends_call: bool) -> [u64; 11] {
         charge.cost,
         action,
         role,
-        lapses_at,
+        time,
+        spent,
         ends_call.into(),
     ]
 }
@@ -185,7 +189,7 @@ fn write_number(buffer: &mut ByteBuf, number: u64) {
     let Ok(_) = write_uint(buffer, number);
 }
 
-fn read_reply(reply: &Value, buckets: usize) -> Option<(Micros, Vec<Usage>, Option<RedisError>)> {
+fn read_reply(reply: &Value, count: usize) -> Option<(Micros, Vec<Bucket>, Option<RedisError>)> {
     let Value::BulkString(bytes) = reply else {
         return None;
     };
@@ -193,13 +197,14 @@ fn read_reply(reply: &Value, buckets: usize) -> Option<(Micros, Vec<Usage>, Opti
     let now = rmp::decode::read_int(bytes)
         .ok()
         .filter(|&now| now < 1 << 53)?;
-    if rmp::decode::read_array_len(bytes).ok()? as usize != buckets {
+    if rmp::decode::read_array_len(bytes).ok()? as usize != count {
         return None;
     }
-    let mut usages = vec![Usage::default(); buckets];
-    for usage in &mut usages {
-        if let Marker::FixStr(length) = rmp::decode::read_marker(bytes).ok()? {
-            *usage = read_value(bytes.split_off(..usize::from(length))?)?;
+    let mut buckets = vec![Bucket::default(); count];
+    for bucket in &mut buckets {
+        // A bucket that is not stored is `false`, which is one byte and no string.
+        if let Ok(length) = rmp::decode::read_str_len(bytes) {
+            *bucket = read_value(bytes.split_off(..length as usize)?)?;
         }
     }
     let refusal = rmp::decode::read_str_len(bytes).ok().map(|_| {
@@ -209,25 +214,33 @@ fn read_reply(reply: &Value, buckets: usize) -> Option<(Micros, Vec<Usage>, Opti
             .err()
             .unwrap_or((ErrorKind::Extension, "Redis refuses to write").into())
     });
-    Some((now, usages, refusal))
+    Some((now, buckets, refusal))
 }
 
-/// A bucket as the script stores it: three big-endian numbers, in a short or a long form.
-fn read_value(mut value: &[u8]) -> Option<Usage> {
-    let widths = match value.len() {
-        12 => [7, 3, 2],
-        _ => [7, 6, 6],
+/// A bucket as the script stores it, in big-endian numbers: its usage in a short or a long form,
+/// and after the long form its two groups of leases, if it has any.
+fn read_value(mut value: &[u8]) -> Option<Bucket> {
+    let (widths, has_leases) = match value.len() {
+        12 => ([7, 3, 2], false),
+        length => ([7, 6, 6], length == 45),
     };
-    let number = |bytes: &[u8]| {
-        bytes
-            .iter()
-            .fold(0, |number, &byte| number << 8 | u64::from(byte))
+    let mut number = |width: usize| {
+        let bytes = value.split_off(..width)?.iter();
+        let number = bytes.fold(0, |number, &byte| number << 8 | u64::from(byte));
+        // Within this bound the arithmetic cannot overflow.
+        (number < 1 << 53).then_some(number)
     };
-    let [at, used, carry] = widths.map(|width| value.split_off(..width).map(number));
-    // Within these bounds the arithmetic cannot overflow.
-    Some(Usage {
-        at: at.filter(|&at| at < 1 << 53)?,
+    let [at, used, carry] = widths.map(&mut number);
+    let mut bucket = Bucket::from(Usage {
+        at: at?,
         used: used?,
         carry: carry?,
-    })
+    });
+    if has_leases {
+        for group in &mut bucket.leased {
+            let (ends_at, tokens) = (number(7)?, number(6)?);
+            *group = Leased { ends_at, tokens };
+        }
+    }
+    (bucket.leased_tokens() <= bucket.usage.used).then_some(bucket)
 }

@@ -20,10 +20,10 @@
 -- Redis runs Lua 5.1, and Dragonfly 5.4, where whole numbers are integers whose product wraps at
 -- 2^63. Adding 0.0 to a factor makes it a float in both.
 
-local TAKE, OVERDRAW, REFUND, GIVE_BACK, INHERIT, RECORD = 0, 1, 2, 3, 4, 5
+local TAKE, OVERDRAW, REFUND, GIVE_BACK, INHERIT, RECORD, LEASE, RELEASE = 0, 1, 2, 3, 4, 5, 6, 7
 local ENFORCE, QUOTA = 0, 1
 local DAY = 86400000000
-local LONGEST_STEP_WAITED = 60000000
+local LONGEST_STEP_WAITED, LATEST_END, LEASE_SHARE = 60000000, 120000000, 4
 
 local floor, min, max, call = math.floor, math.min, math.max, redis.call
 local unpack = table.unpack or unpack
@@ -94,7 +94,7 @@ local function token_bucket()
 
   local function give_back(charge, at, used, carry)
     local time = max(now, at)
-    local owed, part = divide(charge.lapses_at - time, charge.tokens, 0, charge.span)
+    local owed, part = divide(charge.time - time, charge.tokens, 0, charge.span)
     if owed >= charge.cost then return refund(charge, at, used, carry) end
     return time, max(used - owed - min(part, 1), 0), 0
   end
@@ -187,19 +187,70 @@ local function sliding_window()
   return {advance = advance, refund = refund, give_back = refund, full_at = full_at}
 end
 
+-- Leases -------------------------------------------------------------------------------------
+--
+-- A bucket's leases are two groups, `{ends_at, tokens, ends_at, tokens}`, as in Rust's `Bucket`.
+
+-- By the number of the bucket's key. Few buckets have any.
+local leases_of = {}
+
+-- Like an algorithm's `advance`, while the leased tokens cannot come back.
+local function advance_leased(charge, leases, at, used, carry)
+  local advance, present, in_use = charge.algorithm.advance, now, 0
+  while leases[2] + leases[4] > 0 do
+    local leased = leases[2] + leases[4]
+    leases[1], leases[3] = min(leases[1], now + LATEST_END), min(leases[3], now + LATEST_END)
+    now = min(present, max(leases[1] - 1, 0))
+    if charge.tokens > 0 then
+      at, used, carry = advance(charge, at, used - leased, carry)
+      used, in_use = used + leased, used + leased
+    else
+      at, used, carry, in_use = advance(charge, at, used, carry)
+      used, in_use = max(used, leased), in_use + max(leased - used, 0)
+    end
+    now = present
+    if now < leases[1] then return at, used, carry, in_use end
+    leases[1], leases[2], leases[3], leases[4] = leases[3], leases[4], 0, 0
+  end
+  return advance(charge, at, used, carry)
+end
+
+local function lease(charge, key, at)
+  local ends_at, leases = now + charge.time, leases_of[key]
+  if charge.tokens == 0 then ends_at = min(ends_at, (select(2, window(charge, at)))) end
+  if not leases or leases[2] + leases[4] == 0 then
+    leases_of[key] = {ends_at, charge.cost, 0, 0}
+  elseif ends_at <= leases[1] then
+    leases[2] = leases[2] + charge.cost
+  else
+    leases[3], leases[4] = max(leases[3], ends_at), leases[4] + charge.cost
+  end
+end
+
+-- Returns the number of tokens that it frees.
+local function release(charge, leases)
+  if not leases or now >= charge.time then return 0 end
+  local group = charge.time <= leases[1] and 2 or charge.time <= leases[3] and 4
+  if not group then return 0 end
+  local freed = min(charge.cost, leases[group])
+  leases[group] = max(leases[group] - charge.cost - charge.spent, 0)
+  return freed
+end
+
 -- Reading ------------------------------------------------------------------------------------
 
 local ALGORITHMS, set_up = {token_bucket, fixed_window, sliding_window}, {false, false, false}
 
 for number = 1, #charges do
-  -- In the order of `charge_fields` in batch.rs.
-  local algorithm, tokens, span, months, capacity, ceiling, cost, action, role, lapses_at, ends_call
+  -- In the order of `charge_fields` in batch.rs. `time` is when a give-back lapses, how long a lease
+  -- is wanted, or when the lease that is released ends.
+  local algorithm, tokens, span, months, capacity, ceiling, cost, action, role, time, spent, ends_call
     = unpack(charges[number])
   set_up[algorithm] = set_up[algorithm] or ALGORITHMS[algorithm]()
   charges[number] = {
     algorithm = set_up[algorithm], tokens = tokens + 0.0, span = span + 0.0, months = months,
     capacity = capacity, ceiling = ceiling, cost = cost, action = action, role = role,
-    lapses_at = lapses_at, ends_call = ends_call == 1,
+    time = time, spent = spent, ends_call = ends_call == 1,
   }
 end
 
@@ -212,7 +263,8 @@ end
 
 -- The forms in which a usage is stored. Twelve bytes fit Redis's smallest allocation for a string,
 -- and hold nearly every bucket. A value of 26 bytes, from version 0.1, starts with the long form.
-local SHORT, LONG = '>I7I3I2', '>I7I6I6'
+-- A bucket's leases follow the long form, which makes 45 bytes.
+local SHORT, LONG, LEASES = '>I7I3I2', '>I7I6I6', '>I7I6I7I6'
 local pack_usage, unpack_usage = struct.pack, struct.unpack
 
 -- Each bucket's usage, by the number of its key.
@@ -220,11 +272,16 @@ local at_of, used_of, carry_of = {0}, {0}, {0}
 for key = 1, key_count do
   local value, at, used, carry = found[key], 0, 0, 0
   if value then
-    local form = #value == 12 and SHORT or (#value == 19 or #value == 26) and LONG
+    local form = #value == 12 and SHORT or (#value == 19 or #value == 26 or #value == 45) and LONG
     if form then at, used, carry = unpack_usage(form, value) end
+    if #value == 45 then
+      local leases = {unpack_usage(LEASES, value, 20)}
+      form = max(leases[1], leases[3]) < 2 ^ 52 and leases[2] + leases[4] <= used
+      leases_of[key] = leases
+    end
     -- A value that is not ours counts as an unused bucket, and is overwritten.
     if not form or at >= 2 ^ 52 or used >= 2 ^ 42 or carry >= 2 ^ 42 then
-      found[key], at, used, carry = false, 0, 0, 0
+      found[key], leases_of[key], at, used, carry = false, nil, 0, 0, 0
     end
   end
   at_of[key], used_of[key], carry_of[key] = at, used, carry
@@ -249,9 +306,9 @@ local function inherit(charge, inherited, at, used, carry)
 end
 
 -- The selected charge, and the fields of it that every step reads.
-local charge, advance, action, role, ends_call, most_in_use
+local charge, advance, action, role, ends_call, most_in_use, only_returns
 -- The latest charge on each bucket, whose limit says when it expires.
-local charge_of = {false}
+local charge_of, SAME_EXPIRY = {false}, true
 -- A call takes from all its buckets or from none, so what it takes waits here for its last charge.
 local waiting_keys, waiting_charges, waiting = {}, {}, 0
 -- `quota_fits` is nil while the call has no quota charge.
@@ -265,11 +322,25 @@ for number = 1, #steps do
     advance, action, role, ends_call = charge.algorithm.advance, charge.action, charge.role, charge.ends_call
     -- A cost of 0 still needs one token.
     most_in_use = charge.capacity - (charge.cost > 0 and charge.cost or 1)
+    only_returns = action == RELEASE and charge.spent == 0
   elseif action == INHERIT then
-    local at, used, carry = advance(charge, at_of[key], used_of[key], carry_of[key])
+    -- The bucket is only read, so its leases are copied.
+    local leases = {unpack(leases_of[key] or {0, 0, 0, 0})}
+    local at, used, carry = advance_leased(charge, leases, at_of[key], used_of[key], carry_of[key])
     inherited = {at = at, used = used, carry = carry}
   else
-    local at, used, carry, in_use = advance(charge, at_of[key], used_of[key], carry_of[key])
+    local at, used, carry, in_use = at_of[key], used_of[key], carry_of[key], 0
+    local leases, leased = leases_of[key], 0
+    if only_returns then
+      -- Its limit may be out of date, so the bucket keeps its time and its expiry.
+      charge_of[key] = charge_of[key] or SAME_EXPIRY
+    elseif leases then
+      at, used, carry, in_use = advance_leased(charge, leases, at, used, carry)
+      leased, charge_of[key] = leases[2] + leases[4], charge
+    else
+      at, used, carry, in_use = advance(charge, at, used, carry)
+      charge_of[key] = charge
+    end
     if inherited then
       at, used, carry, in_use = advance(charge, inherit(charge, inherited, at, used, carry))
       inherited = nil
@@ -279,7 +350,8 @@ for number = 1, #steps do
       fits = in_use <= most_in_use
       takes = fits or action == OVERDRAW
     elseif action == REFUND then
-      at, used, carry = charge.algorithm.refund(charge, at, used, carry)
+      at, used, carry = charge.algorithm.refund(charge, at, used - leased, carry)
+      used = used + leased
     elseif action == RECORD then
       local excess = used + charge.cost - take(charge, used)
       used = used + charge.cost - excess
@@ -288,10 +360,19 @@ for number = 1, #steps do
         local delay = divide(charge.span, min(excess, charge.capacity), 0, charge.tokens)
         at = min(at + delay, now + LONGEST_STEP_WAITED)
       end
-    elseif action == GIVE_BACK and max(now, at) < charge.lapses_at then
-      at, used, carry = charge.algorithm.give_back(charge, at, used, carry)
+    elseif action == GIVE_BACK and max(now, at) < charge.time then
+      at, used, carry = charge.algorithm.give_back(charge, at, used - leased, carry)
+      used = used + leased
+    elseif action == LEASE then
+      fits = in_use <= charge.capacity - LEASE_SHARE * max(charge.cost, 1)
+      if fits and charge.cost > 0 then
+        lease(charge, key, at)
+        used = used + charge.cost
+      end
+    elseif action == RELEASE then
+      used = used - release(charge, leases)
     end
-    at_of[key], used_of[key], carry_of[key], charge_of[key] = at, used, carry, charge
+    at_of[key], used_of[key], carry_of[key] = at, used, carry
 
     if role == QUOTA then
       quota_fits = quota_fits or fits
@@ -328,11 +409,23 @@ if writes then
     if not latest then
       -- The bucket was only read, for another to inherit its usage, so there is nothing to write.
     elseif used > 0 or carry > 0 then
-      local value = pack_usage(used < 2 ^ 24 and carry < 2 ^ 16 and SHORT or LONG, at, used, carry)
-      local expiry = latest.algorithm.full_at(latest, at, used) / 1000 + 1
+      local value, leases = nil, leases_of[key]
+      if leases and leases[2] + leases[4] > 0 then
+        value = pack_usage(LONG, at, used, carry) .. pack_usage(LEASES, unpack(leases, 1, 4))
+        -- Leased tokens may start to refill as late as their lease's end.
+        if latest ~= SAME_EXPIRY and latest.tokens > 0 then at = max(at, leases[1], leases[3]) end
+      else
+        value = pack_usage(used < 2 ^ 24 and carry < 2 ^ 16 and SHORT or LONG, at, used, carry)
+      end
       -- A Redis that is out of memory refuses only a script's first write, so either all are made
       -- or none is. What was read is still returned, since a denial needs no write.
-      local refusal = try('SET', keys[key], value, 'PXAT', format('%d', expiry - expiry % 1)).err
+      local refusal
+      if latest == SAME_EXPIRY then
+        refusal = try('SET', keys[key], value, 'KEEPTTL').err
+      else
+        local expiry = latest.algorithm.full_at(latest, at, used) / 1000 + 1
+        refusal = try('SET', keys[key], value, 'PXAT', format('%d', expiry - expiry % 1)).err
+      end
       if refusal then return cmsgpack.pack(now, found, refusal) end
     elseif found[key] then
       unused[#unused + 1] = keys[key]

@@ -131,6 +131,7 @@ fn echo(charge: &Charge) -> Outcome {
         reset_after: 0,
         undo: None,
         usage: Usage::default(),
+        now: 0,
     }
 }
 
