@@ -7,6 +7,7 @@ mod arithmetic;
 mod charge;
 mod dispatch;
 mod fixed_window;
+mod lease_length;
 mod leased;
 mod limit;
 mod period;
@@ -16,6 +17,7 @@ mod token_bucket;
 mod usage;
 
 pub use charge::{Action, Charge, FailurePolicy, Outcome, Role, Wait, admits, settle};
+pub use lease_length::LeaseLength;
 pub use leased::{Bucket, Leased};
 pub use limit::{Algorithm, Limit, LimitError, MAX_TOKENS};
 pub use period::Period;

@@ -4,13 +4,12 @@ use smallvec::SmallVec;
 
 use super::{Call, DecidedBy, Decision, Descriptor, Policy, Verdict};
 use crate::engine::bucket::{Action, Charge, Role, admits};
-use crate::engine::rules::{Applying, Effect, Entry, FailurePolicy, RuleSet};
+use crate::engine::rules::{Applying, Effect, Entry, RuleSet};
 
 pub struct Plan<'a> {
     verdicts: Vec<Verdict<'a>>,
     pub charges: Vec<Charge>,
-    /// The failure policy of the rules that state none.
-    on_failure: FailurePolicy,
+    policy: &'a Policy,
 }
 
 impl<'a> Plan<'a> {
@@ -18,7 +17,7 @@ impl<'a> Plan<'a> {
         let mut plan = Self {
             verdicts: Vec::with_capacity(call.descriptors.len()),
             charges: Vec::with_capacity(call.descriptors.len()),
-            on_failure: policy.on_failure,
+            policy,
         };
         let route_and_key = call.route_and_key_entries();
         if route_and_key.is_some_and(|entries| entries[1].value.is_empty()) {
@@ -100,7 +99,8 @@ impl<'a> Plan<'a> {
                     cost: cost.min(Charge::MAX_COST),
                     action,
                     role,
-                    on_failure: rule.on_failure.unwrap_or(self.on_failure),
+                    on_failure: rule.on_failure.unwrap_or(self.policy.on_failure),
+                    lease: rule.lease.unwrap_or(self.policy.lease),
                     rule: rule.id.digest() as u32,
                 };
                 if let Some(bucket) = inherited {

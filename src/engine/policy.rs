@@ -1,10 +1,12 @@
 //! The settings that bear on decisions.
 
-use crate::engine::bucket::{Algorithm, Period};
+use crate::engine::bucket::{Algorithm, LeaseLength, Period};
 use crate::engine::rules::{Effect, FailurePolicy, Rule};
 
 pub struct Policy {
     pub(super) on_failure: FailurePolicy,
+    /// For the rules that state none.
+    pub lease: LeaseLength,
     /// For a backend's call that no enforcing rule matches.
     pub(super) default_limit: Option<Rule>,
     pub(super) empty_key: Rule,
@@ -27,6 +29,7 @@ impl Policy {
         };
         Self {
             on_failure,
+            lease: LeaseLength::OFF,
             default_limit: default_limit.map(|effect| Rule::built_in("default", effect)),
             empty_key: Rule::built_in("empty-key", empty_key),
             callers_limit: Rule::built_in("caller", Effect::Unlimited),

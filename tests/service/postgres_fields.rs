@@ -114,7 +114,7 @@ async fn an_update_writes_and_clears_every_field() {
         "match: [key], rate: 1",
         "overrides: root, match: [key=a], rate: 2, period: 3mo, burst: 4, cost: 2, \
          algorithm: token_bucket, per: [key], mode: shadow, overdraft: true, on_failure: deny, \
-         expires_at: \"2999-01-01T00:00:00.000001Z\"",
+         expires_at: \"2999-01-01T00:00:00.000001Z\", lease: 1500ms",
         "match: [], unlimited: true",
         "match: [key], rate: 1",
     ] {
@@ -151,6 +151,7 @@ async fn the_table_takes_an_override_that_states_only_a_cost() {
         ("per = '{}'", "override_without_rate"),
         ("overdraft = false", "override_without_rate"),
         ("on_failure = 'deny'", "override_without_rate"),
+        ("lease = 'off'", "override_without_rate"),
     ] {
         let error = postgres.try_execute(&update(change)).await.unwrap_err();
         assert!(error.to_string().contains(cause), "{change}: {error}");

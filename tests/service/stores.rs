@@ -91,6 +91,7 @@ fn charge(limit: Limit, cost: u64, action: Action) -> Charge {
         action,
         role: Role::Enforce,
         on_failure: FailurePolicy::Local,
+        lease: Default::default(),
         rule: 0,
     }
 }

@@ -1,7 +1,7 @@
 //! Settles one call's charges together. A denied call takes nothing, but its overdrafts and refunds
 //! still apply.
 
-use super::{Bucket, BucketId, Limit, MAX_TOKENS, Micros, Usage};
+use super::{Bucket, BucketId, LeaseLength, Limit, MAX_TOKENS, Micros, Usage};
 
 /// What a call asks of one bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,6 +13,7 @@ pub struct Charge {
     pub action: Action,
     pub role: Role,
     pub on_failure: FailurePolicy,
+    pub lease: LeaseLength,
     /// A digest of the rule's name, by which a full store shares its room among the rules.
     pub rule: u32,
 }
@@ -108,6 +109,7 @@ impl Charge {
             action: Action::Refund,
             role: Role::Shadow,
             on_failure: FailurePolicy::Local,
+            lease: LeaseLength::OFF,
             rule: 0,
         }
     }
@@ -130,6 +132,11 @@ impl Charge {
         let mut kept = places.iter().map(Option::is_some);
         charges.retain(|_| kept.next() == Some(true));
         places
+    }
+
+    /// How it would go, alone, on a bucket with this usage.
+    pub fn try_on(&self, usage: Usage, now: Micros) -> Outcome {
+        settle(&[*self], &[0], &mut [usage.into()], now)[0]
     }
 
     fn needs(&self) -> u64 {

@@ -183,6 +183,7 @@ impl<'a> Drafts<'a> {
         let mut rule = Rule::new(id, effect, role, Kind::Written(written));
         rule.cost = fields.cost();
         rule.on_failure = *fields.on_failure;
+        rule.lease = *fields.lease;
         Ok(Some(((family, Reverse(rank)), rule.into())))
     }
 }

@@ -6,7 +6,7 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::engine::bucket::Period;
+use crate::engine::bucket::{LeaseLength, Period};
 
 /// One field of a rule.
 #[derive(Debug, Serialize)]
@@ -123,6 +123,10 @@ impl FieldValue for bool {
 
 impl FieldValue for Period {
     const KIND: FieldKind = FieldKind::Period;
+}
+
+impl FieldValue for LeaseLength {
+    const KIND: FieldKind = FieldKind::Text;
 }
 
 impl FieldValue for Timestamp {

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::naming::BucketNamer;
 use super::{Definition, Effect, FailurePolicy, Origin, Term};
-use crate::engine::bucket::Role;
+use crate::engine::bucket::{LeaseLength, Role};
 
 #[derive(Debug)]
 pub struct Rule {
@@ -17,6 +17,7 @@ pub struct Rule {
     /// Tokens a call, when the caller states none.
     pub cost: u64,
     pub on_failure: Option<FailurePolicy>,
+    pub lease: Option<LeaseLength>,
     /// Descriptors of one call that reach the same bucket are each charged. Otherwise the bucket
     /// is charged once, at the largest of their costs.
     pub adds_up_costs: bool,
@@ -122,6 +123,7 @@ impl Rule {
             role,
             cost: 1,
             on_failure: None,
+            lease: None,
             adds_up_costs: false,
             reporting: None,
             kind,

@@ -11,7 +11,7 @@ use super::field::Section::{Identity, Limit, More};
 use super::field::{Field, FieldType, FieldValue, Presence, rule_fields};
 use super::keyword::keywords;
 use super::term::Term;
-use crate::engine::bucket::{Algorithm, FailurePolicy, Period};
+use crate::engine::bucket::{Algorithm, FailurePolicy, LeaseLength, Period};
 
 pub const DEFAULT_DOMAIN: &str = "default";
 pub(super) const MAX_NAME: usize = 128;
@@ -130,6 +130,13 @@ rule_fields! {
         inherited: false,
         needs_rate: false,
         form: Limit.input(40, "Ends", ""),
+    }
+    lease: Option<LeaseLength> {
+        help: "How long a replica may keep tokens that it takes ahead of calls, such as 1s; or off",
+        value_name: "TIME",
+        inherited: true,
+        needs_rate: true,
+        form: More.input(70, "Lease", "default"),
     }
 }
 

@@ -9,6 +9,7 @@ use clap::Args;
 use rustls::pki_types::ServerName;
 
 use super::values::{ParseError, Secret, positive_duration};
+use crate::engine::bucket::LeaseLength;
 use crate::engine::rules::FailurePolicy;
 use crate::net::read_file;
 use crate::store::Clock;
@@ -81,6 +82,15 @@ pub struct BucketSettings {
     #[arg(long, env = "RATEGATE_ON_REDIS_FAILURE")]
     #[arg(value_name = "POLICY", default_value = "local")]
     pub on_redis_failure: FailurePolicy,
+
+    /// Take a busy bucket's tokens from Redis up to this long ahead, for rules with no `lease` of their own
+    #[arg(
+        long,
+        env = "RATEGATE_LEASE",
+        value_name = "TIME",
+        default_value = "off"
+    )]
+    pub lease: LeaseLength,
 
     /// The most buckets kept in this process; past it the rule that adds the most loses its least used
     #[arg(long, env = "RATEGATE_MAX_LOCAL_BUCKETS", value_name = "N")]

@@ -22,7 +22,7 @@ type Few<T> = SmallVec<T, 4>;
 /// One per process, shared by the workers.
 pub struct MemoryStore {
     pub(super) shards: Box<[Mutex<Shard>]>,
-    pub(super) clock: Clock,
+    pub(in crate::store) clock: Clock,
     /// Whether any shard may have a pending charge. While it is false, as it is outside outages, a
     /// call need not lock its buckets' shards to look for one.
     pub(super) has_pending: AtomicBool,
@@ -110,6 +110,7 @@ mod tests {
             action: Action::Take,
             role: Role::Enforce,
             on_failure: FailurePolicy::Local,
+            lease: Default::default(),
             rule,
         };
         store.settle(&[charge], Access::Write)[0].fits()

@@ -27,6 +27,7 @@ fn sample(field: &Field) -> Value {
         "overdraft" => json!({"overdraft": false}),
         "on_failure" => json!({"on_failure": "deny"}),
         "expires_at" => json!({"expires_at": "2999-01-01T00:00:00.000001Z"}),
+        "lease" => json!({"lease": "1s"}),
         other => panic!("the field `{other}` has no sample"),
     };
     assert!(!fields[field.name].is_null(), "{fields} lacks its field");

@@ -173,6 +173,7 @@ fn any_call(rng: &mut Rng, round: usize, models: &[Model]) -> Vec<Charge> {
         },
         role: [Role::Enforce, Role::Enforce, Role::Quota, Role::Shadow][rng.usize(..4)],
         on_failure: FailurePolicy::Local,
+        lease: Default::default(),
         rule: 0,
     });
     charges.collect()
