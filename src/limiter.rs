@@ -130,9 +130,9 @@ impl Limiter {
         }
         let answers = self.store.charge(&plan.charges, access, deadline).await;
         plan.set_results(|charge| match answers[charge] {
-            Answer::Counted(outcome) | Answer::Degraded(_, Some(outcome)) => {
-                DecidedBy::Bucket(outcome)
-            }
+            Answer::Counted(outcome)
+            | Answer::Local(Some(outcome))
+            | Answer::Degraded(_, Some(outcome)) => DecidedBy::Bucket(outcome),
             Answer::Degraded(FailurePolicy::Deny, None) => DecidedBy::DenyPolicy,
             _ => DecidedBy::Nothing,
         });
@@ -144,7 +144,8 @@ impl Limiter {
         if policy == Some(FailurePolicy::Error) && plan.admitted() {
             return Err(Unavailable::Redis);
         }
-        Ok(plan.into_decision(policy.is_some()))
+        let local = !answers.is_empty() && answers.iter().all(|a| matches!(a, Answer::Local(_)));
+        Ok(plan.into_decision(policy.is_some(), local))
     }
 }
 

@@ -80,6 +80,7 @@ impl Server {
             let _ = tokio::time::timeout(delay, signals.next()).await;
         }
         tokio::join!(self.connections.close(), self.probed_connections.close());
+        self.leases.return_all().await;
         if let Some(traces) = self.traces {
             traces.flush().await;
         }

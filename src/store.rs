@@ -1,10 +1,11 @@
 //! Where buckets live. A [`Store`] applies a call's charges, and knows nothing of rules. Memory and
-//! Redis are stores, and the failure policy is a store that wraps another.
+//! Redis are stores. The failure policy, leases and remembered denials are stores that wrap another.
 
 mod any;
 mod clock;
 mod failure_policy;
 mod interface;
+mod leases;
 mod memory;
 pub mod redis;
 
@@ -12,5 +13,7 @@ pub use self::any::AnyStore;
 pub use self::clock::Clock;
 pub use self::failure_policy::FailurePolicyStore;
 pub use self::interface::{Access, Answer, Store};
+pub use self::leases::Leases;
 pub use self::memory::MemoryStore;
 pub use self::redis::RedisStore;
+

@@ -10,6 +10,8 @@ pub struct Decision<'a> {
     pub allowed: bool,
     /// Redis failed, and the failure policy decided.
     pub degraded: bool,
+    /// A lease or a remembered denial decided, which saved the round trip to Redis.
+    pub local: bool,
     /// In the order of the descriptors. One that no rule matched has none.
     pub verdicts: Vec<Verdict<'a>>,
 }

@@ -213,10 +213,11 @@ impl<'a> Plan<'a> {
         admits(self.verdicts.iter().map(|v| (v.role, v.passes())))
     }
 
-    pub fn into_decision(self, degraded: bool) -> Decision<'a> {
+    pub fn into_decision(self, degraded: bool, local: bool) -> Decision<'a> {
         Decision {
             allowed: self.admitted(),
             degraded,
+            local,
             verdicts: self.verdicts,
         }
     }

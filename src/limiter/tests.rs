@@ -47,7 +47,7 @@ impl Fixture {
             collectors: Vec::new(),
         };
         let store = match redis {
-            Some(redis) => AnyStore::redis(redis, shared.memory.clone()),
+            Some(redis) => AnyStore::redis(redis, shared.memory.clone(), Arc::default()),
             None => AnyStore::Memory(shared.memory.clone()),
         };
         Self {

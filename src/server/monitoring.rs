@@ -124,6 +124,10 @@ fn describe() {
         ("rategate_calls_total", "Calls, by result"),
         ("rategate_degraded_total", "Calls decided without Redis"),
         (
+            "rategate_local_decisions_total",
+            "Calls that a lease or a remembered denial decided, with no round trip",
+        ),
+        (
             "rategate_unmatched_total",
             "Descriptors that no limit applied to",
         ),

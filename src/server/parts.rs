@@ -14,7 +14,7 @@ use crate::source::Catalog;
 use crate::source::postgres::Database;
 use crate::stats::{Stats, Traces};
 use crate::store::redis::RedisSettings;
-use crate::store::{AnyStore, Clock, MemoryStore, RedisStore};
+use crate::store::{AnyStore, Clock, Leases, MemoryStore, RedisStore};
 
 pub(super) struct Server {
     pub settings: Settings,
@@ -22,6 +22,7 @@ pub(super) struct Server {
     pub shared: Arc<Shared>,
     pub stats: Arc<Stats>,
     pub redis: Option<Arc<RedisSettings>>,
+    pub leases: Arc<Leases>,
     pub database: Option<Database>,
     /// The admin token, and the same as text if it was made up.
     pub token: Option<(Token, Option<String>)>,
@@ -46,6 +47,7 @@ impl Server {
             rules.allows_empty_key(),
         );
         policy.limits_unknown_domains = profile.limits_unknown_domains;
+        policy.lease = buckets.lease;
         let near_limit_ratio = settings.answers.near_limit_ratio;
         let stats = Arc::new(Stats::new(
             catalog.clone(),
@@ -62,6 +64,7 @@ impl Server {
             shared: shared.into(),
             stats,
             redis,
+            leases: Arc::default(),
             database: rules.database.read()?,
             token,
             traces: profile.traces.clone().map(Traces::start).transpose()?,
@@ -77,7 +80,9 @@ impl Server {
     pub fn limiter(&self) -> anyhow::Result<Limiter> {
         let memory = self.shared.memory.clone();
         let store = match &self.redis {
-            Some(settings) => AnyStore::redis(RedisStore::start(settings)?, memory),
+            Some(settings) => {
+                AnyStore::redis(RedisStore::start(settings)?, memory, self.leases.clone())
+            }
             None => AnyStore::Memory(memory),
         };
         Ok(Limiter::new(self.shared.clone(), store))

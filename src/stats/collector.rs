@@ -102,6 +102,9 @@ fn publish_calls(
     counter!("rategate_calls_total", "result" => "error").increment(calls.failed);
     counter!("rategate_calls_total", "result" => "refused").increment(calls.refused);
     counter!("rategate_degraded_total").increment(calls.degraded);
+    counter!("rategate_local_decisions_total", "by" => "lease").increment(calls.from_lease);
+    counter!("rategate_local_decisions_total", "by" => "remembered_denial")
+        .increment(calls.from_remembered_denial);
     counter!("rategate_unmatched_total").increment(calls.unmatched_descriptors);
     let seconds = histogram!("rategate_decision_duration_seconds");
     durations.iter().for_each(|took| seconds.record(*took));

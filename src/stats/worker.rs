@@ -33,6 +33,8 @@ pub(super) struct CallCounts {
     /// Refused before they were planned, for example as malformed.
     pub refused: u64,
     pub degraded: u64,
+    pub from_lease: u64,
+    pub from_remembered_denial: u64,
     pub unmatched_descriptors: u64,
 }
 
@@ -66,6 +68,8 @@ impl WorkerStats {
         calls.allowed += u64::from(decision.allowed);
         calls.denied += u64::from(!decision.allowed);
         calls.degraded += u64::from(decision.degraded);
+        calls.from_lease += u64::from(decision.local && decision.allowed);
+        calls.from_remembered_denial += u64::from(decision.local && !decision.allowed);
         self.record_unmatched(call, decision);
 
         for verdict in decision.verdicts.iter().filter(|verdict| !verdict.repeated) {

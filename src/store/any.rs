@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::failure_policy::FailurePolicyStore;
 use super::interface::{Access, Answer, Store};
+use super::leases::{LeaseStore, Leases};
 use super::memory::MemoryStore;
 use super::redis::RedisStore;
 use crate::engine::bucket::Charge;
@@ -13,14 +14,15 @@ use crate::engine::bucket::Charge;
 /// parameter would spread to everything that holds a limiter.
 pub enum AnyStore {
     Memory(Arc<MemoryStore>),
-    Redis(FailurePolicyStore<RedisStore>),
+    Redis(LeaseStore<FailurePolicyStore<RedisStore>>),
 }
 
 impl AnyStore {
-    /// Redis behind the failure policy, which counts in `memory` during an outage. Starts a task
-    /// on the current runtime.
-    pub fn redis(redis: RedisStore, memory: Arc<MemoryStore>) -> Self {
-        Self::Redis(FailurePolicyStore::start(redis, memory))
+    /// Redis behind its layers. The failure policy counts in `memory` during an outage. Starts a
+    /// task on the current runtime.
+    pub fn redis(redis: RedisStore, memory: Arc<MemoryStore>, leases: Arc<Leases>) -> Self {
+        let reliable = FailurePolicyStore::start(redis, memory);
+        Self::Redis(LeaseStore::new(reliable, leases))
     }
 }
 

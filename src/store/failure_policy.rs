@@ -147,7 +147,7 @@ impl<S: Store> Inner<S> {
                 });
                 false
             }
-            Answer::Lost | Answer::Degraded(..) => false,
+            Answer::Lost | Answer::Local(_) | Answer::Degraded(..) => false,
         };
         if is_missing && decided.applied_locally {
             self.memory.add_pending(&charge);

@@ -33,6 +33,9 @@ pub enum Access {
 pub enum Answer {
     /// The bucket decided.
     Counted(Outcome),
+    /// A lease or a remembered denial decided the charge, with no round trip. There is no outcome
+    /// if another of the call's charges denied it.
+    Local(Option<Outcome>),
     /// Redis gave no answer, so the failure policy decided. There is an outcome if memory settled
     /// the charge.
     Degraded(FailurePolicy, Option<Outcome>),
@@ -51,6 +54,17 @@ impl Answer {
         match self {
             Self::Counted(outcome) | Self::NotStored(Some(outcome)) => Some(*outcome),
             _ => None,
+        }
+    }
+
+    /// Whether the charge lets its call go ahead, once the failure policy has been applied.
+    pub(super) fn passes(&self) -> bool {
+        match self {
+            Self::Degraded(FailurePolicy::Deny | FailurePolicy::Error, _) => false,
+            Self::Counted(outcome)
+            | Self::Local(Some(outcome))
+            | Self::Degraded(_, Some(outcome)) => outcome.fits(),
+            _ => true,
         }
     }
 

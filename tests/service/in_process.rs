@@ -24,7 +24,11 @@ pub fn limiter(redis: Option<&Redis>, now: &Arc<AtomicU64>) -> Limiter {
         collectors: Vec::new(),
     };
     let store = match redis {
-        Some(redis) => AnyStore::redis(connect(&redis.url(), clock()), shared.memory.clone()),
+        Some(redis) => AnyStore::redis(
+            connect(&redis.url(), clock()),
+            shared.memory.clone(),
+            Arc::default(),
+        ),
         None => AnyStore::Memory(shared.memory.clone()),
     };
     Limiter::new(shared.into(), store)

@@ -1,13 +1,13 @@
 //! Decides a call for which the remote store did not give a full answer.
 
-use crate::engine::bucket::{Charge, FailurePolicy, Outcome, Role, admits};
+use crate::engine::bucket::{Action, Charge, FailurePolicy, Outcome, Role, admits};
 use crate::store::interface::{Access, Answer};
 use crate::store::memory::MemoryStore;
 
 /// How a charge was decided here, which the remote store must end up agreeing with.
 #[derive(Clone, Copy)]
 pub(super) struct Decided {
-    /// The call as a whole was admitted.
+    /// The call as a whole was admitted. A lease that did not arrive in time counts as denied.
     pub admitted: bool,
     /// The charge changed its bucket in memory.
     pub applied_locally: bool,
@@ -56,8 +56,9 @@ pub(super) fn apply_policy(
         Some(FailurePolicy::Allow) | None => !denied,
     };
     let result = |state: &ChargeState| {
+        let is_lease = matches!(state.charge.action, Action::Lease { .. });
         let decided = Decided {
-            admitted,
+            admitted: admitted && !(is_lease && state.remote.counted().is_none()),
             applied_locally: state.applied_locally(),
         };
         (state.answer(policy, denied), decided)
@@ -90,7 +91,11 @@ impl ChargeState<'_> {
     }
 
     fn goes_to_memory(&self, policy: Option<FailurePolicy>, denied: bool) -> bool {
-        if self.remote.counted().is_some() {
+        let only_remote = matches!(
+            self.charge.action,
+            Action::Lease { .. } | Action::Release { .. }
+        );
+        if only_remote || self.remote.counted().is_some() {
             return false;
         }
         match policy {
