@@ -3,6 +3,7 @@
 
 mod any;
 mod clock;
+mod denials;
 mod failure_policy;
 mod interface;
 mod leases;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::denials::DenialCache;
 use super::failure_policy::FailurePolicyStore;
 use super::interface::{Access, Answer, Store};
 use super::leases::{LeaseStore, Leases};
@@ -14,15 +15,16 @@ use crate::engine::bucket::Charge;
 /// parameter would spread to everything that holds a limiter.
 pub enum AnyStore {
     Memory(Arc<MemoryStore>),
-    Redis(LeaseStore<FailurePolicyStore<RedisStore>>),
+    Redis(DenialCache<LeaseStore<FailurePolicyStore<RedisStore>>>),
 }
 
 impl AnyStore {
     /// Redis behind its layers. The failure policy counts in `memory` during an outage. Starts a
     /// task on the current runtime.
     pub fn redis(redis: RedisStore, memory: Arc<MemoryStore>, leases: Arc<Leases>) -> Self {
+        let clock = memory.clock.clone();
         let reliable = FailurePolicyStore::start(redis, memory);
-        Self::Redis(LeaseStore::new(reliable, leases))
+        Self::Redis(DenialCache::new(LeaseStore::new(reliable, leases), &clock))
     }
 }
 

@@ -46,10 +46,7 @@ const IGNORED: [(&[&str], &str); 10] = [
         ],
         "each worker keeps one connection, batches its calls and reconnects by itself",
     ),
-    (
-        &["LOCAL_CACHE_SIZE_", "EXPIRATION_JITTER_"],
-        "no decision is cached, and keys expire with their window",
-    ),
+    (&["EXPIRATION_JITTER_"], "keys expire with their window"),
     (
         &["STOP_CACHE_KEY_INCREMENT_"],
         "a denied call never consumes anything, unless it states a cost",

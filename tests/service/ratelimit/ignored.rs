@@ -1,7 +1,9 @@
 //! What that service takes and we do not honour, which is never passed over in silence.
 
+use futures_util::future::join_all;
+
 use super::setup;
-use crate::support::without_settings;
+use crate::support::{eventually, without_settings};
 
 const ONE: &str = " [{key: k, rate_limit: {unit: year, requests_per_unit: 1}}]";
 
@@ -16,6 +18,23 @@ async fn an_ignored_variable_is_named_at_any_log_level() {
         assert!(log.contains(&format!("{name} is ignored")), "{name}: {log}");
     }
     assert!(log.contains("nothing goes to statsd"), "{log}");
+}
+
+#[tokio::test]
+async fn the_local_cache_is_honoured_by_remembered_denials() {
+    let setup = setup(ONE).await.with("LOCAL_CACHE_SIZE_IN_BYTES=1000000");
+    let server = setup.start().await;
+    eventually("a flood is denied from memory", async || {
+        join_all((0..50).map(|_| server.call(&["k=a"]))).await;
+        let by = [("by", "remembered_denial")];
+        server
+            .metrics()
+            .await
+            .sum("rategate_local_decisions_total", &by)
+            > 0.0
+    })
+    .await;
+    assert!(!server.process.log().contains("is ignored"));
 }
 
 #[tokio::test]
