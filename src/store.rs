@@ -18,3 +18,5 @@ pub use self::leases::Leases;
 pub use self::memory::MemoryStore;
 pub use self::redis::RedisStore;
 
+#[cfg(test)]
+mod simulation;
