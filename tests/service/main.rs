@@ -19,6 +19,7 @@ mod faults;
 mod file_rules;
 mod in_process;
 mod layout;
+mod leases;
 mod logs;
 mod manual;
 mod metrics;
