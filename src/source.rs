@@ -4,6 +4,7 @@ mod background;
 mod catalog;
 mod change;
 pub mod files;
+mod pacing;
 pub mod postgres;
 pub mod yaml;
 

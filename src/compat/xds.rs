@@ -3,10 +3,10 @@
 mod resource;
 
 use std::convert::Infallible;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
-use futures_util::stream;
+use futures_util::{FutureExt, stream};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tonic::metadata::MetadataMap;
@@ -99,7 +99,18 @@ impl Client {
                 }
                 continue;
             };
-            let response = response?.context("the server ended the stream")?;
+            let mut response = response?.context("the server ended the stream")?;
+            // A server need not wait for our answer, and each response replaces those before it.
+            let mut broken = None;
+            while let Some(next) = responses.message().now_or_never() {
+                match next {
+                    Ok(Some(newer)) => response = newer,
+                    end => {
+                        broken = end.err();
+                        break;
+                    }
+                }
+            }
             self.pause = FIRST_PAUSE;
             let refusal = self.apply(&response).err();
             if refusal.is_none() {
@@ -108,6 +119,9 @@ impl Client {
                 // Some servers answer a refusal by sending the same again.
                 sleep(FIRST_PAUSE).await;
             }
+            broken.map_or(Ok(()), Err)?;
+            // Most servers send nothing more until they have our answer, and then only their latest.
+            self.source.rested().await;
             requests.send(self.request(response.nonce, refusal)).await?;
         }
     }
@@ -115,6 +129,7 @@ impl Client {
     /// Valid domains apply even when others make this a refusal.
     fn apply(&mut self, response: &DiscoveryResponse) -> Result<(), String> {
         self.is_current = false;
+        let started = Instant::now();
         let trees = response
             .resources
             .iter()
@@ -125,10 +140,11 @@ impl Client {
         let errors = Matchers::build(&trees, None).errors;
         if self.applied.as_ref() != Some(&response.resources) {
             self.applied = Some(response.resources.clone());
-            self.source.loaded(LoadedRules {
+            let loaded = LoadedRules {
                 matchers: trees,
                 ..LoadedRules::default()
-            });
+            };
+            self.source.loaded(loaded, started.elapsed());
         }
         self.is_current = true;
         self.source.unchanged();

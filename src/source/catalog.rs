@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwapOption, Guard};
 use foldhash::HashSet;
@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 
 use super::in_background;
+use super::pacing::Pacing;
 use crate::engine::rules::{Definition, MatcherSpec, Origin, RuleError, RuleSet};
 
 /// A broken import can reject thousands of rules at once.
@@ -27,6 +28,7 @@ pub struct Catalog {
     changed: Notify,
     loaded: SetOnce<()>,
     hurry: Notify,
+    pacing: Pacing,
     /// The invalid rules that have no last good version, for Postgres to look up in its history.
     wanted: Mutex<HashSet<RuleKey>>,
     /// Snapshots built from sources that were all valid, and from others.
@@ -140,7 +142,7 @@ impl Catalog {
             self.changed.notified().now_or_never();
             if let Some(all) = self.all() {
                 let (previous, all_readable) = (self.live.load_full(), all.unreadable.is_empty());
-                let live = previous.clone();
+                let (live, started) = (previous.clone(), Instant::now());
                 let (rules, all) = in_background(move || {
                     let served = live.as_deref().map_or(&[][..], RuleSet::accepted);
                     let last_good = [&all.last_good, served].concat();
@@ -168,6 +170,9 @@ impl Catalog {
                 self.live.store(Some(rules.clone()));
                 let _ = self.loaded.set(());
                 in_background(move || log_new_conflicts(&rules, previous.as_deref())).await;
+                if !is_first {
+                    self.pacing.rest(started.elapsed()).await;
+                }
             }
             let _ = tokio::time::timeout(self.time_to_next_expiry(), self.changed.notified()).await;
         }
@@ -288,9 +293,19 @@ pub struct SourceHandle {
 }
 
 impl SourceHandle {
-    /// Replaces what this source holds.
-    pub fn loaded(&self, loaded: LoadedRules) {
+    /// Waits until the last change is live and the rest after it is over. A source calls this before
+    /// each read, so that the edits made meanwhile share one reload.
+    pub async fn rested(&self) {
+        self.catalog.pacing.rested().await;
+    }
+
+    /// Replaces what this source holds. `reading` is how long it took to read.
+    pub fn loaded(&self, loaded: LoadedRules, reading: Duration) {
         self.unchanged();
+        // No rest follows the first snapshot, which may need a source to read again.
+        if self.catalog.live().is_some() {
+            self.catalog.pacing.changed(reading);
+        }
         let mut sources = self.catalog.sources.lock();
         let source = &mut sources[self.source];
         let known = &source.status.unreadable;

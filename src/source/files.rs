@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use notify::{RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::Notify;
@@ -60,7 +60,7 @@ impl Files {
         if self.is_empty() {
             tracing::warn!("{} holds no rule files yet", self.root.display());
         }
-        source.loaded(self.loaded());
+        source.loaded(self.loaded(), Duration::ZERO);
         let touched = Arc::new(Notify::new());
         let _watcher = self.watcher(touched.clone()).inspect_err(|error| {
             tracing::warn!(%error, "cannot watch the rule files; reading them on the timer");
@@ -69,11 +69,13 @@ impl Files {
         touched.notify_one();
         loop {
             let _ = tokio::time::timeout(interval, touched.notified()).await;
+            source.rested().await;
             tokio::time::sleep(SETTLE).await;
+            let started = Instant::now();
             let changed;
             (changed, self) = in_background(move || (self.refresh(), self)).await;
             match changed {
-                Ok(true) => source.loaded(self.loaded()),
+                Ok(true) => source.loaded(self.loaded(), started.elapsed()),
                 Ok(false) => source.unchanged(),
                 Err(error) => source.failed(&error),
             }

@@ -1,6 +1,6 @@
 //! Reads the rules on the timer and, sooner, on NOTIFY.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
 use sqlx::postgres::{PgListener, PgPoolOptions};
@@ -97,6 +97,7 @@ impl Reader {
         }
 
         loop {
+            self.source.rested().await;
             while listener.next_buffered().is_some() {}
             let mut transaction = within(POLL_TIMEOUT, listener.begin()).await?;
             self.refresh(&mut transaction).await?;
@@ -124,6 +125,7 @@ impl Reader {
             self.source.unchanged();
             return Ok(());
         }
+        let started = Instant::now();
         let rows = within(WORK_TIMEOUT, row::read_all(connection)).await?;
         let has_rules = !rows.definitions.is_empty() || !rows.unreadable.is_empty();
         // Nobody deleted the rules: a replica that started without the schema has created it anew.
@@ -133,7 +135,7 @@ impl Reader {
         let loaded = last_good::loaded(connection, rows, &self.source).await?;
         (self.stamp, self.has_rules) = (Some(stamp), has_rules);
         self.searched.clone_from(&loaded.searched);
-        self.source.loaded(loaded);
+        self.source.loaded(loaded, started.elapsed());
         Ok(())
     }
 }
