@@ -1,6 +1,7 @@
 //! Rules, bucket arithmetic, and the way from a call to its charges and from their outcomes to a
 //! decision. Nothing here does I/O or reads a clock, so a log can be replayed through it.
 
+mod bound;
 pub mod bucket;
 mod call;
 mod decision;
@@ -8,6 +9,7 @@ mod plan;
 mod policy;
 pub mod rules;
 
+pub use self::bound::CallBound;
 pub use self::call::{BadCall, Call};
 pub use self::decision::{DecidedBy, Decision, Verdict};
 pub use self::plan::Plan;

@@ -127,6 +127,9 @@ impl Limiter {
         let mut plan = Plan::new(rules, &self.shared.policy, call);
         if access == Access::Write {
             plan.drop_needless_charges();
+            if let Some(bound) = plan.exceeded {
+                metrics::counter!("rategate_overload_total", "bound" => bound.label()).increment(1);
+            }
         }
         let answers = self.store.charge(&plan.charges, access, deadline).await;
         plan.set_results(|charge| match answers[charge] {

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::rules::{
-    Descriptor, Entry, MAX_CHAIN, Mode, Rule, RuleSet, RuleSpec, Term, Test, addresses,
+    Descriptor, Entry, MAX_CHAIN, Mode, Rule, RuleSet, RuleSpec, Term, Test, WorkBudget, addresses,
 };
 use crate::stats::printable;
 
@@ -102,7 +102,8 @@ pub fn misses(rules: &RuleSet, domain: &str, entries: &[Entry], now: Timestamp) 
         .iter()
         .filter(|(other, _)| *other != domain)
     {
-        let found = matcher.find(&descriptor).into_iter().flatten();
+        let found = WorkBudget::unbounded(|budget| matcher.find(&descriptor, budget));
+        let found = found.into_iter().flatten();
         misses.extend(found.map(|found| miss((other, &found.rule.id.name), elsewhere(other))));
     }
     let (nearest, withheld) = nearest(rules, domain, entries);

@@ -2,14 +2,17 @@
 
 use smallvec::SmallVec;
 
+use super::bound::{CallBound, MAX_CHARGES};
 use super::{Call, DecidedBy, Decision, Descriptor, Policy, Verdict};
 use crate::engine::bucket::{Action, Charge, Role, admits};
-use crate::engine::rules::{Applying, Effect, Entry, RuleSet};
+use crate::engine::rules::{Applying, Effect, Entry, OverBudget, RuleSet, WorkBudget};
 
 pub struct Plan<'a> {
     verdicts: Vec<Verdict<'a>>,
     pub charges: Vec<Charge>,
     policy: &'a Policy,
+    /// The bound for which the call is denied, with nothing charged.
+    pub exceeded: Option<CallBound>,
 }
 
 impl<'a> Plan<'a> {
@@ -18,30 +21,61 @@ impl<'a> Plan<'a> {
             verdicts: Vec::with_capacity(call.descriptors.len()),
             charges: Vec::with_capacity(call.descriptors.len()),
             policy,
+            exceeded: None,
         };
-        let route_and_key = call.route_and_key_entries();
-        if route_and_key.is_some_and(|entries| entries[1].value.is_empty()) {
-            plan.add_for_empty_key(rules, policy, call);
-            return plan;
-        }
-
-        plan.add_matching(rules, policy, call);
-        if let (Some(entries), Some(default)) = (route_and_key, &policy.default_limit)
-            && plan.verdicts.iter().all(|v| v.rule.role == Role::Shadow)
-        {
-            plan.add(call, 0, Applying::alone(default), entries);
-        }
-        if plan.charges.len() > 1 {
-            plan.merge_charges();
+        if let Err(bound) = plan.add_all(rules, policy, call) {
+            plan.deny_for(bound, call);
         }
         plan
     }
 
+    fn add_all(
+        &mut self,
+        rules: &'a RuleSet,
+        policy: &'a Policy,
+        call: &Call,
+    ) -> Result<(), CallBound> {
+        let route_and_key = call.route_and_key_entries();
+        if route_and_key.is_some_and(|entries| entries[1].value.is_empty()) {
+            return Ok(self.add_for_empty_key(rules, policy, call)?);
+        }
+
+        self.add_matching(rules, policy, call)?;
+        if let (Some(entries), Some(default)) = (route_and_key, &policy.default_limit)
+            && self.verdicts.iter().all(|v| v.rule.role == Role::Shadow)
+        {
+            self.add(call, 0, Applying::alone(default), entries);
+        }
+        if self.charges.len() > 1 {
+            self.merge_charges();
+        }
+        match self.charges.len() {
+            0..=MAX_CHARGES => Ok(()),
+            _ => Err(CallBound::Charges),
+        }
+    }
+
+    /// Replaces what is planned with a block of every descriptor, which is counted once.
+    fn deny_for(&mut self, bound: CallBound, call: &Call) {
+        self.verdicts.clear();
+        self.charges.clear();
+        for at in 0..call.descriptors.len() {
+            self.add(call, at, Applying::alone(bound.rule()), &[]);
+            self.verdicts[at].repeated = at > 0;
+        }
+        self.exceeded = Some(bound);
+    }
+
     /// `--on-empty-key` decides in place of the limits, but lifts no block.
-    fn add_for_empty_key(&mut self, rules: &'a RuleSet, policy: &'a Policy, call: &Call) {
+    fn add_for_empty_key(
+        &mut self,
+        rules: &'a RuleSet,
+        policy: &'a Policy,
+        call: &Call,
+    ) -> Result<(), OverBudget> {
         let rule = &policy.empty_key;
         if rule.effect == Effect::Unlimited {
-            self.add_matching(rules, policy, call);
+            self.add_matching(rules, policy, call)?;
             self.verdicts.retain(|v| v.decided_by == DecidedBy::Block);
             self.charges.clear();
         }
@@ -49,15 +83,23 @@ impl<'a> Plan<'a> {
         if let Some(verdict) = self.verdicts.last_mut() {
             verdict.decided_by = DecidedBy::EmptyKey;
         }
+        Ok(())
     }
 
-    fn add_matching(&mut self, rules: &'a RuleSet, policy: &'a Policy, call: &Call) {
+    fn add_matching(
+        &mut self,
+        rules: &'a RuleSet,
+        policy: &'a Policy,
+        call: &Call,
+    ) -> Result<(), OverBudget> {
+        let budget = &mut WorkBudget::for_call(call.size());
         let matcher = rules.matchers().get(&call.domain);
-        let mut by_matcher = matcher.map(|matcher| matcher.find(&call.descriptors).into_iter());
+        let by_matcher = matcher.map(|matcher| matcher.find(&call.descriptors, budget));
+        let mut by_matcher = by_matcher.transpose()?.map(IntoIterator::into_iter);
         let is_block = |found: &Applying| matches!(found.effect, Effect::Block(_));
 
         for (at, Descriptor { entries, limit, .. }) in call.descriptors.iter().enumerate() {
-            let mut applying = rules.applying(&call.domain, entries);
+            let mut applying = rules.applying_within(&call.domain, entries, budget)?;
             // The limit from the domain's matcher or from the caller, which applies beside the rules.
             let mut further = by_matcher.as_mut().and_then(Iterator::next).flatten();
             if let Some(effect) = *limit {
@@ -74,9 +116,11 @@ impl<'a> Plan<'a> {
                 further = further.filter(is_block);
             }
             for &found in applying.iter().chain(&further) {
+                found.rule.pay_for_verdict(entries, budget)?;
                 self.add(call, at, found, entries);
             }
         }
+        Ok(())
     }
 
     fn add(&mut self, call: &Call, at: usize, found: Applying<'a>, entries: &[Entry]) {

@@ -22,6 +22,7 @@ mod spec;
 mod term;
 mod ties;
 mod validate;
+mod work;
 
 pub use applying::Applying;
 pub use descriptor::{Descriptor, Entry};
@@ -36,6 +37,7 @@ pub use set::RuleSet;
 pub use spec::{DEFAULT_DOMAIN, Definition, FIELDS, Inherited, Mode, Origin, RuleSpec};
 pub use term::{Term, TermError, Test, addresses};
 pub use validate::{MAX_CHAIN, Rejection, RuleError};
+pub use work::{OverBudget, WorkBudget};
 
 pub use crate::engine::bucket::FailurePolicy;
 

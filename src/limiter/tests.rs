@@ -1,3 +1,5 @@
+mod bounds;
+
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 

@@ -13,6 +13,7 @@ use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
 use super::parts::Server;
 use crate::api::Readiness;
+use crate::engine::CallBound;
 use crate::limiter::Shared;
 use crate::net::Connections;
 use crate::store::redis::{RedisSettings, watch_evictions};
@@ -199,6 +200,9 @@ fn describe() {
 
     gauge!("rategate_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
     // A series that starts at 0 lets `rate()` see its first event.
+    for bound in [CallBound::Matching, CallBound::Charges] {
+        counter!("rategate_overload_total", "bound" => bound.label()).absolute(0);
+    }
     counter!("rategate_overload_total", "bound" => "connections").absolute(0);
     counter!("rategate_overload_total", "bound" => "redis_queue").absolute(0);
     counter!("rategate_overload_total", "bound" => "memory").absolute(0);

@@ -8,6 +8,7 @@ mod support;
 
 mod admin;
 mod backend_api;
+mod call_bounds;
 mod check_command;
 mod compression;
 mod deploy;

@@ -38,8 +38,6 @@ enum Problem {
     ReplacesItself,
     #[error("`share_threshold` needs a value with a `*`, which {0:?} lacks")]
     SharedWithoutWildcard(String),
-    #[error("a wildcard is too long")]
-    LongWildcard,
 }
 
 impl MatcherSpec for TreeSpec {
@@ -127,8 +125,7 @@ impl Builder<'_> {
             }
             if name.contains('*') {
                 let pieces: Vec<_> = name.split('*').map(str::to_owned).collect();
-                patterns
-                    .push(Pattern::wildcard(&pieces).map_err(|_| located(Problem::LongWildcard))?);
+                patterns.push(Pattern::wildcard(&pieces));
                 places.push(place);
             }
 
@@ -142,7 +139,7 @@ impl Builder<'_> {
             self.steps.pop();
         }
         level.wildcards =
-            (!patterns.is_empty()).then(|| (PatternSet::new(&patterns), places).into());
+            (!patterns.is_empty()).then(|| (PatternSet::new(patterns), places).into());
         Ok(level)
     }
 

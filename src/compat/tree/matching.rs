@@ -10,7 +10,7 @@ use super::{Leaf, TreeOptions};
 use crate::admin::may_show;
 use crate::engine::bucket::Role;
 use crate::engine::rules::{
-    Applying, Descriptor, Effect, Entry, Matcher, PatternSet, Rule, RuleSet,
+    Applying, Descriptor, Effect, Entry, Matcher, OverBudget, PatternSet, Rule, RuleSet, WorkBudget,
 };
 use crate::stats::printable;
 
@@ -66,13 +66,19 @@ impl Tree {
     }
 
     /// The limit of the node that the last entry leads to.
-    fn limit_of(&self, entries: &[Entry]) -> Option<(&Rule, &Leaf)> {
+    fn limit_of(
+        &self,
+        entries: &[Entry],
+        budget: &mut WorkBudget,
+    ) -> Result<Option<(&Rule, &Leaf)>, OverBudget> {
         let (mut level, mut limit) = (&self.root, None);
         for entry in entries {
-            let node = level.child(entry)?;
+            let Some(node) = level.child(entry, budget)? else {
+                return Ok(None);
+            };
             (level, limit) = (&node.below, node.limit);
         }
-        Some((&self.rules[limit?], &self.leaves[limit?]))
+        Ok(limit.map(|place| (&self.rules[place], &self.leaves[place])))
     }
 
     /// A limit that a descriptor brings, counted as this domain's own are.
@@ -93,12 +99,17 @@ impl Matcher for Tree {
         &self.rules
     }
 
-    fn find(&self, descriptors: &[Descriptor]) -> SmallVec<Option<Applying<'_>>, 4> {
+    fn find(
+        &self,
+        descriptors: &[Descriptor],
+        budget: &mut WorkBudget,
+    ) -> Result<SmallVec<Option<Applying<'_>>, 4>, OverBudget> {
         let limit_of = |descriptor: &Descriptor| match descriptor.limit {
-            Some(_) => None,
-            None => self.limit_of(&descriptor.entries),
+            Some(_) => Ok(None),
+            None => self.limit_of(&descriptor.entries, budget),
         };
-        let mut limits: SmallVec<_, 4> = descriptors.iter().map(limit_of).collect();
+        let mut limits: SmallVec<_, 4> =
+            descriptors.iter().map(limit_of).collect::<Result<_, _>>()?;
 
         let leaves = limits.iter().flatten().map(|(_, leaf)| leaf);
         let replaced: HashSet<&str> = leaves.flat_map(|leaf| leaf.replaces()).collect();
@@ -132,7 +143,7 @@ impl Matcher for Tree {
             }
             Some(found)
         });
-        found.collect()
+        Ok(found.collect())
     }
 
     /// Where the way through the tree ends, if it reaches no limit. It names no other caller.
@@ -165,7 +176,7 @@ impl Matcher for Tree {
                     printable(&entry.value, 80)
                 )
             };
-            match level.child(entry) {
+            match WorkBudget::unbounded(|budget| level.child(entry, budget)) {
                 Some(node) => (level, limit) = (&node.below, node.limit),
                 None if level.nodes.is_empty() => {
                     return Some(format!("{} is deeper than the descriptors go", shown()));
@@ -181,20 +192,21 @@ impl Matcher for Tree {
 }
 
 impl Level {
-    fn child(&self, Entry { key, value }: &Entry) -> Option<&Node> {
+    fn child(
+        &self,
+        Entry { key, value }: &Entry,
+        budget: &mut WorkBudget,
+    ) -> Result<Option<&Node>, OverBudget> {
         let mut name = SmallVec::<u8, 256>::from(key.as_slice());
         name.push(b'_');
         name.extend_from_slice_copy(value);
-        let place = self.by_name.get(name.as_slice()).copied();
-        let place = place.or_else(|| self.first_wildcard(&name));
+        let mut place = self.by_name.get(name.as_slice()).copied();
+        if let (None, Some((patterns, places))) = (place, self.wildcards.as_deref()) {
+            place = patterns
+                .first_match(&name, budget)?
+                .map(|first| places[first]);
+        }
         let place = place.or_else(|| self.by_name.get(key.as_slice()).copied());
-        Some(&self.nodes[place?])
-    }
-
-    fn first_wildcard(&self, name: &[u8]) -> Option<usize> {
-        let (patterns, places) = self.wildcards.as_deref()?;
-        let mut first = usize::MAX;
-        patterns.for_each_match(name, |pattern| first = first.min(pattern));
-        places.get(first).copied()
+        Ok(place.map(|place| &self.nodes[place]))
     }
 }

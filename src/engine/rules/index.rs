@@ -8,12 +8,17 @@ use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use prefix_trie::PrefixMap;
 use smallvec::SmallVec;
 
-use super::Entry;
 use super::pattern::{Pattern, PatternSet};
 use super::term::{Term, Test, addresses};
+use super::{Entry, OverBudget, WorkBudget};
+
+/// For one look-up in a large table, or for putting one term in order.
+const STEPS_A_LOOKUP: usize = 20;
 
 type TermNumber = u32;
 type Numbers = SmallVec<u32, 8>;
+/// Each holds the numbers of rules that have the same terms, in ascending order, and is not empty.
+pub(super) type Groups<'a> = SmallVec<&'a [u32], 8>;
 
 #[derive(Default)]
 pub(super) struct Index {
@@ -71,24 +76,42 @@ impl Index {
         node.rules.push(rule);
     }
 
-    /// The numbers of the rules that match, in ascending order.
-    pub fn matches(&self, entries: &[Entry]) -> Numbers {
-        let held = self.terms_that_hold(entries);
-        let mut rules = Numbers::new();
+    /// All the groups of rules that have the same terms.
+    pub fn groups(&self) -> impl Iterator<Item = &[u32]> {
+        let nodes = self.nodes.values().chain([&self.root]);
+        nodes
+            .map(|node| &node.rules[..])
+            .filter(|rules| !rules.is_empty())
+    }
+
+    /// The rules that match.
+    pub fn matches(
+        &self,
+        entries: &[Entry],
+        budget: &mut WorkBudget,
+    ) -> Result<Groups<'_>, OverBudget> {
+        let held = self.terms_that_hold(entries, budget)?;
+        let mut groups = Groups::new();
         let mut pending: SmallVec<_, 8> = SmallVec::from([(&self.root, 0)]);
         while let Some((node, from)) = pending.pop() {
-            rules.extend(node.rules.iter().copied());
+            if !node.rules.is_empty() {
+                groups.push(&node.rules);
+            }
             if node.has_children {
+                budget.spend(STEPS_A_LOOKUP * (held.len() - from))?;
                 for (at, &term) in held.iter().enumerate().skip(from) {
                     pending.extend(self.nodes.get(&(node.id, term)).map(|next| (next, at + 1)));
                 }
             }
         }
-        rules.sort_unstable();
-        rules
+        Ok(groups)
     }
 
-    fn terms_that_hold(&self, entries: &[Entry]) -> Numbers {
+    fn terms_that_hold(
+        &self,
+        entries: &[Entry],
+        budget: &mut WorkBudget,
+    ) -> Result<Numbers, OverBudget> {
         let mut held = Numbers::new();
         for Entry { key, value } in entries {
             let Some(terms) = self.keys.get(key.as_slice()) else {
@@ -104,12 +127,13 @@ impl Index {
                 }
             }
             if let Some((patterns, numbers)) = &terms.patterns {
-                patterns.for_each_match(value, |pattern| held.push(numbers[pattern]));
+                patterns.for_each_match(value, budget, |pattern| held.push(numbers[pattern]))?;
             }
         }
+        budget.spend(STEPS_A_LOOKUP * held.len())?;
         held.sort_unstable();
         held.dedup();
-        held
+        Ok(held)
     }
 }
 
@@ -141,7 +165,8 @@ impl<'a> Builder<'a> {
 
     fn finish(mut self) -> Index {
         for (key, patterns) in self.patterns {
-            let (patterns, numbers): (Vec<_>, _) = patterns.into_values().unzip();
+            let patterns = patterns.into_values();
+            let (patterns, numbers) = patterns.map(|(pattern, n)| (pattern.clone(), n)).unzip();
             let terms = self.index.keys.entry(key.as_bytes().into()).or_default();
             terms.patterns = Some((PatternSet::new(patterns), numbers));
         }

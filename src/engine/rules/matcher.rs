@@ -8,7 +8,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::{Applying, Descriptor, Entry, Origin, Rule};
+use super::{Applying, Descriptor, Entry, Origin, OverBudget, Rule, WorkBudget};
 
 /// Picks at most one rule for each descriptor of a domain. The domain's written rules apply too.
 pub trait Matcher: Any + Send + Sync {
@@ -16,7 +16,11 @@ pub trait Matcher: Any + Send + Sync {
 
     /// It sees the whole call, since one descriptor may bear on another. For a descriptor that
     /// brings its own limit, it says how that limit counts.
-    fn find(&self, descriptors: &[Descriptor]) -> SmallVec<Option<Applying<'_>>, 4>;
+    fn find(
+        &self,
+        descriptors: &[Descriptor],
+        budget: &mut WorkBudget,
+    ) -> Result<SmallVec<Option<Applying<'_>>, 4>, OverBudget>;
 
     /// For `explain`. `None` if a rule does match.
     fn why_no_match(&self, entries: &[Entry]) -> Option<String>;

@@ -4,8 +4,11 @@ use smallvec::SmallVec;
 
 use super::naming::bucket_by_all_entries;
 use super::rule::{Kind, Position, Written};
-use super::{Effect, Entry, Rule, Term};
+use super::{Effect, Entry, OverBudget, Rule, Term, WorkBudget};
 use crate::engine::bucket::{Algorithm, BucketId, Limit};
+
+/// For the digest of a short value, and for making, merging and counting a verdict.
+const STEPS_A_VERDICT: usize = 500;
 
 /// An entry as it counts under one rule.
 #[derive(Clone, Copy)]
@@ -43,15 +46,10 @@ impl Rule {
     /// Where a descriptor repeats a key, only the values that the rule asked for count. Under
     /// `tag=a`, adding `tag=z` to a descriptor does not lead to a fresh bucket.
     fn counts(&self, written: &Written, entry: &Entry, entries: &[Entry]) -> bool {
-        if !written.per.iter().any(|key| key.as_bytes() == entry.key) {
+        if !is_among(entry, &written.per) {
             return false;
         }
-        if entries
-            .iter()
-            .filter(|other| other.key == entry.key)
-            .count()
-            == 1
-        {
+        if !is_repeated(entry, entries) {
             return true;
         }
         let terms: [&[Term]; 2] = match (&written.root_terms, &self.effect) {
@@ -86,6 +84,31 @@ impl Rule {
         }
     }
 
+    /// Pays beforehand for a verdict of this rule, and for the most that `bucket` can take.
+    pub fn pay_for_verdict(
+        &self,
+        entries: &[Entry],
+        budget: &mut WorkBudget,
+    ) -> Result<(), OverBudget> {
+        let per = self.per();
+        budget.spend(STEPS_A_VERDICT + 4 * entries.len() * per.map_or(1, <[_]>::len))?;
+        for entry in entries {
+            if per.is_some_and(|per| !is_among(entry, per)) {
+                continue;
+            }
+            let (key, length) = (&entry.key, entry.value.len());
+            budget.spend((key.len() + length) / 2)?;
+            if per.is_some() {
+                budget.spend(entries.len() * (4 + key.len() / 8))?;
+                if is_repeated(entry, entries) {
+                    let mut on_key = self.terms().filter(|term| term.key().as_bytes() == key);
+                    on_key.try_for_each(|term| budget.spend(term.most_steps(length)))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// The bucket in which `entries` count against `limit`.
     pub fn bucket(&self, domain: &str, limit: &Limit, entries: &[Entry]) -> BucketId {
         let values = self.per_values(entries).map(|per| (per.key, per.value));
@@ -108,4 +131,16 @@ impl Rule {
             }
         }
     }
+}
+
+fn is_among(entry: &Entry, keys: &[String]) -> bool {
+    keys.iter().any(|key| key.as_bytes() == entry.key)
+}
+
+fn is_repeated(entry: &Entry, entries: &[Entry]) -> bool {
+    entries
+        .iter()
+        .filter(|other| other.key == entry.key)
+        .count()
+        > 1
 }

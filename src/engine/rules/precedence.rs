@@ -7,12 +7,22 @@
 
 use smallvec::SmallVec;
 
-use super::{Applying, Effect, Entry, Rule, RuleSet};
+use super::{Applying, Effect, Entry, OverBudget, Rule, RuleSet, WorkBudget};
 
 impl RuleSet {
     /// The rules that decide a descriptor.
     pub fn applying(&self, domain: &str, entries: &[Entry]) -> SmallVec<Applying<'_>, 4> {
-        let matching = self.matching(domain, entries);
+        WorkBudget::unbounded(|budget| self.applying_within(domain, entries, budget))
+    }
+
+    /// The same for a call, whose work is bounded.
+    pub fn applying_within(
+        &self,
+        domain: &str,
+        entries: &[Entry],
+        budget: &mut WorkBudget,
+    ) -> Result<SmallVec<Applying<'_>, 4>, OverBudget> {
+        let matching = self.matching_within(domain, entries, budget)?;
         let mut applying = SmallVec::<Applying, 4>::new();
         for family in matching.chunk_by(|a, b| a.family() == b.family()) {
             if let [only] = family {
@@ -29,7 +39,7 @@ impl RuleSet {
         if applying.len() > 1 && applying.iter().any(|found| found.rule.exempts()) {
             applying.retain(|found| !matches!(found.rule.effect, Effect::Limit(_)));
         }
-        applying
+        Ok(applying)
     }
 }
 

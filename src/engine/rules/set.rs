@@ -7,9 +7,14 @@ use jiff::Timestamp;
 use smallvec::SmallVec;
 
 use super::compile::{Compiled, compile};
-use super::index::Index;
+use super::index::{Groups, Index};
 use super::ties::ConflictCache;
-use super::{Definition, Entry, MatcherSpec, Matchers, Origin, Rejection, Rule};
+use super::{
+    Definition, Entry, MatcherSpec, Matchers, Origin, OverBudget, Rejection, Rule, WorkBudget,
+};
+
+/// For putting a rule that matches in order, and comparing it with the others of its family.
+const STEPS_A_MATCH: usize = 40;
 
 /// Never changes once built. A reload builds another and swaps it in whole.
 pub struct RuleSet {
@@ -123,13 +128,43 @@ impl RuleSet {
 
     /// The rules whose terms all hold, before overrides and exemptions displace any.
     pub fn matching(&self, domain: &str, entries: &[Entry]) -> Rules<'_> {
-        let Some(index) = self.domains.get(domain) else {
-            return Rules::new();
-        };
-        let numbers = index.matches(entries);
-        numbers
+        WorkBudget::unbounded(|budget| self.matching_within(domain, entries, budget))
+    }
+
+    pub(super) fn matching_within(
+        &self,
+        domain: &str,
+        entries: &[Entry],
+        budget: &mut WorkBudget,
+    ) -> Result<Rules<'_>, OverBudget> {
+        let groups = self.matching_groups(domain, entries, budget)?;
+        budget.spend(STEPS_A_MATCH * groups.iter().map(|group| group.len()).sum::<usize>())?;
+        Ok(self.in_order(groups))
+    }
+
+    /// The places in `active` of the rules that match, grouped by their terms.
+    pub(super) fn matching_groups(
+        &self,
+        domain: &str,
+        entries: &[Entry],
+        budget: &mut WorkBudget,
+    ) -> Result<Groups<'_>, OverBudget> {
+        match self.domains.get(domain) {
+            Some(index) => index.matches(entries, budget),
+            None => Ok(Groups::new()),
+        }
+    }
+
+    pub(super) fn groups(&self) -> impl Iterator<Item = &[u32]> {
+        self.domains.values().flat_map(Index::groups)
+    }
+
+    pub(super) fn in_order<'a>(&self, groups: impl IntoIterator<Item = &'a [u32]>) -> Rules<'_> {
+        let mut places: SmallVec<u32, 8> = groups.into_iter().flatten().copied().collect();
+        places.sort_unstable();
+        places
             .iter()
-            .map(|&n| &self.active()[n as usize])
+            .map(|&place| &self.active()[place as usize])
             .collect()
     }
 }

@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use super::Entry;
 use super::pattern::Pattern;
+use super::{Entry, WorkBudget};
 
 const MAX_TERM_BYTES: usize = 4096;
 /// The example value for a term such as `key`. It is not valid UTF-8, so no exact term equals it.
@@ -71,7 +71,17 @@ impl Term {
             Test::Present => true,
             Test::Exact(exact) => exact.as_bytes() == value,
             Test::Within(range) => addresses(value).is_some_and(|net| range.contains(&net)),
-            Test::Like(pattern) => pattern.matches(value),
+            Test::Like(pattern) => WorkBudget::unbounded(|budget| pattern.matches(value, budget)),
+        }
+    }
+
+    /// The most steps that `accepts` takes on a value of this length.
+    pub(super) fn most_steps(&self, length: usize) -> usize {
+        match &self.test {
+            Test::Present => 1,
+            Test::Exact(exact) => 1 + exact.len() / 8,
+            Test::Within(_) => 100 + length,
+            Test::Like(pattern) => pattern.most_steps(length),
         }
     }
 
@@ -149,7 +159,7 @@ impl FromStr for Term {
             "" if key.contains([' ', '\t', ',']) => return Err(TermError::NoOperator),
             "=" | "~" if key.ends_with('!') => return Err(TermError::Negation),
             "" => Test::Present,
-            "=" => equals(value)?,
+            "=" => equals(value),
             "~" => Test::Like(Pattern::regex(value).map_err(TermError::Pattern)?.into()),
             _ => Test::Within(addresses(value.as_bytes()).ok_or(TermError::Range)?),
         };
@@ -158,7 +168,7 @@ impl FromStr for Term {
     }
 }
 
-fn equals(value: &str) -> Result<Test, TermError> {
+fn equals(value: &str) -> Test {
     let mut pieces = vec![String::new()];
     for (i, run) in value.split("\\*").enumerate() {
         let mut parts = run.split('*');
@@ -167,15 +177,11 @@ fn equals(value: &str) -> Result<Test, TermError> {
         }
         pieces.extend(parts.map(str::to_owned));
     }
-    Ok(match pieces.as_slice() {
+    match pieces.as_slice() {
         [exact] => Test::Exact(exact.as_str().into()),
         _ if pieces.iter().all(String::is_empty) => Test::Present,
-        _ => Test::Like(
-            Pattern::wildcard(&pieces)
-                .map_err(TermError::Pattern)?
-                .into(),
-        ),
-    })
+        _ => Test::Like(Pattern::wildcard(&pieces).into()),
+    }
 }
 
 impl fmt::Display for Term {
