@@ -26,7 +26,6 @@ fn never_binds(rules: &RuleSet, rule: &Rule) -> Option<String> {
     let (Effect::Limit(limit), per) = (rule.effect, rule.per()?) else {
         return None;
     };
-    let typical: Vec<_> = rule.terms().map(Term::example).collect();
     let pinned = |key: &String| {
         rule.terms()
             .any(|term| term.is_exact() && term.key() == key)
@@ -53,7 +52,7 @@ fn never_binds(rules: &RuleSet, rule: &Rule) -> Option<String> {
     let others = rule
         .root()
         .is_none()
-        .then(|| rules.matching(&rule.id.domain, &typical))?;
+        .then(|| rules.tightest_overlapping(rule))?;
     let tighter = &others.into_iter().find(is_tighter)?.id.name;
     Some(format!(
         "it never binds where {tighter:?} applies, which matches the same calls with a lower limit; \

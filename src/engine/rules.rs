@@ -13,6 +13,7 @@ mod keyword;
 mod last_good;
 mod matcher;
 mod naming;
+mod overlap;
 mod pattern;
 mod per;
 mod precedence;

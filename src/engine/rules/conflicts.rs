@@ -2,7 +2,7 @@
 //! put in order.
 
 use super::ties::{TieIndex, are_rivals, ties};
-use super::{Entry, Rule, RuleSet, Term};
+use super::{Rule, RuleSet};
 
 const MAX_LISTED: usize = 20;
 
@@ -10,8 +10,7 @@ impl RuleSet {
     /// An override that wins every call that `rule` matches.
     pub fn displaced_by(&self, rule: &Rule) -> Option<&Rule> {
         rule.root()?;
-        let example: Vec<Entry> = rule.terms().map(Term::example).collect();
-        let mut matching = self.matching(&rule.id.domain, &example).into_iter();
+        let mut matching = self.highest_overlapping(rule).into_iter();
         matching.find(|other| always_displaces(other, rule))
     }
 

@@ -260,11 +260,25 @@ fn an_expired_rule_is_as_if_off_and_so_are_its_overrides() {
     assert!(after.rejected().is_empty());
 }
 
+#[test]
+fn a_rule_is_compared_with_few_of_thousands_that_have_its_terms() {
+    let root = |n| json!({"name": format!("r{n}"), "match": ["key"], "rate": 5000 - n});
+    let child = |n| json!({"name": format!("o{n:04}"), "overrides": "r9", "match": [], "rate": 1});
+    let set = valid((0..2000).map(root).chain((0..2000).map(child)).collect());
+    let compared = set.tightest_overlapping(rule(&set, "r0"));
+    assert!(compared.len() < 100 && compared.iter().any(|rule| rule.id.name == "r1999"));
+    let last = rule(&set, "o1999");
+    assert!(set.highest_overlapping(last).len() < 100);
+    assert_eq!(set.displaced_by(last).unwrap().id.name, "o0000");
+}
+
 fn any_term() -> impl Strategy<Value = String> {
     prop_oneof![
         "[abc]",
         "[abc]=[xy]{0,2}",
         "[abc]=[xy*]{1,4}",
+        "a=[xy]?\\*[xy]{1,2}\\*?",
+        "a~(\\.\\*)?(x|yx|\\(xy\\|y\\)|\\(\\?i:X\\)){1,2}\\.?",
         "[abc]~(x|y\\+|\\.\\*|\\[xy\\]){1,3}",
         "[abc] in 10\\.[01]\\.[01]\\.0/(8|16|24)",
         "[abc] in 2001:[01]::/(16|32)",

@@ -18,6 +18,8 @@ const MAX_KEY_SETS: usize = 16;
 #[derive(Default)]
 pub(super) struct ConflictCache {
     pub ties: OnceLock<TieIndex>,
+    /// For each large group of rules with the same terms, by its first: its tightest limits.
+    pub tightest: OnceLock<HashMap<u32, Vec<u32>>>,
     pub listed: OnceLock<Vec<String>>,
 }
 
