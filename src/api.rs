@@ -1,7 +1,7 @@
 //! The decision APIs: wire formats to and from the limiter's types.
 
 mod backend;
-mod budget;
+mod body;
 mod envoy;
 pub mod grpc;
 mod headers;
@@ -10,7 +10,7 @@ mod readiness;
 mod service;
 mod trace;
 
-pub use self::budget::{Budget, MAX_MESSAGE_BYTES};
+pub use self::body::{Budget, MAX_MESSAGE_BYTES};
 pub use self::headers::{HeaderNames, HeaderSet, Headers};
 pub use self::readiness::Readiness;
 pub use self::service::{Api, EnvoyOptions};

@@ -1,7 +1,7 @@
 //! The gRPC port's services: both decision APIs, health and reflection.
 
-mod compressed;
 mod decoder;
+mod framing;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -19,9 +19,9 @@ use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 use tonic_prost::ProstEncoder;
 
-use self::compressed::Encoding;
 use self::decoder::{Decoder, Request, buffers, not_one_message};
-use super::budget::{MAX_MESSAGE_BYTES, Metered, SMALL_MESSAGE_BYTES};
+use self::framing::Encoding;
+use super::body::{MAX_MESSAGE_BYTES, Metered, SMALL_MESSAGE_BYTES};
 use super::service::{Api, Envelope};
 use crate::proto::envoy::rate_limit_service_server::SERVICE_NAME as ENVOY;
 use crate::proto::v1::rate_limiter_server::SERVICE_NAME as BACKEND;
@@ -110,7 +110,7 @@ async fn read<In: Request>(
 ) -> Result<In, Status> {
     if let Some(encoding) = encoding {
         // Boxed, so that the future of a plain call is no larger for it.
-        return Box::pin(compressed::read(body, encoding)).await;
+        return Box::pin(framing::read(body, encoding)).await;
     }
     let decoder = Decoder::<In>::default();
     let mut messages = Streaming::new_request(decoder, body, None, Some(MAX_MESSAGE_BYTES));

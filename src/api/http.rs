@@ -14,7 +14,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
-use super::budget::{MAX_MESSAGE_BYTES, SMALL_MESSAGE_BYTES};
+use super::body::{MAX_MESSAGE_BYTES, SMALL_MESSAGE_BYTES};
 use super::service::Api;
 use crate::engine::BadCall;
 use crate::proto::envoy::RateLimitRequest;

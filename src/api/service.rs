@@ -5,7 +5,7 @@ use std::time::Duration;
 use hyper::HeaderMap;
 use tonic::Status;
 
-use super::budget::Budget;
+use super::body::Budget;
 use super::headers::Headers;
 use super::trace::{self, Span, Tracer};
 use crate::engine::{BadCall, Call, Decision};

@@ -7,7 +7,7 @@ use prost::bytes::Buf;
 use tonic::Status;
 use tonic::codec::{BufferSettings, DecodeBuf};
 
-use crate::api::budget::SMALL_MESSAGE_BYTES;
+use crate::api::body::SMALL_MESSAGE_BYTES;
 use crate::engine::BadCall;
 use crate::proto::envoy::RateLimitRequest;
 use crate::proto::v1::ShouldRateLimitRequest;

@@ -12,7 +12,7 @@ use tonic::Status;
 use tonic::metadata::MetadataValue;
 
 use super::decoder::{Request, decode_request, not_one_message};
-use crate::api::budget::{MAX_MESSAGE_BYTES, Metered};
+use crate::api::body::{MAX_MESSAGE_BYTES, Metered};
 
 static GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 /// A flag for compression, and the message's length.
