@@ -10,7 +10,7 @@ mod readiness;
 mod service;
 mod trace;
 
-pub use self::body::{Budget, MAX_MESSAGE_BYTES};
+pub use self::body::MAX_MESSAGE_BYTES;
 pub use self::headers::{HeaderNames, HeaderSet, Headers};
 pub use self::readiness::Readiness;
 pub use self::service::{Api, EnvoyOptions};

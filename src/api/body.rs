@@ -1,136 +1,86 @@
-//! Bounds the memory of one worker's calls, however many connections and streams bring them.
+//! Reads a request's body as soon as it comes, on its connection's account.
+//!
+//! Data is always copied out of its frame. A frame of one byte may keep a whole read buffer alive,
+//! which no account would show.
 
-use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::{Context, Poll, ready};
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::Poll;
 use std::time::Duration;
 
-use axum::body::Bytes;
-use hyper::body::{Body, Frame, SizeHint};
-use tokio::time::{Sleep, sleep};
+use futures_util::{StreamExt, stream};
+use hyper::body::{Body, Bytes, Incoming};
+use tokio::sync::mpsc;
+use tokio::time::sleep;
 use tonic::Status;
+
+use crate::net::Share;
 
 pub const MAX_MESSAGE_BYTES: usize = 4 * 1024 * 1024;
 /// Up to this size a message can hold nothing that is costly to decode.
 pub(super) const SMALL_MESSAGE_BYTES: usize = 4096;
-const MAX_BYTES: usize = 64 * 1024 * 1024;
-/// What every call takes up besides its message: its stream's state and its task.
-const BYTES_A_CALL: usize = 2048;
 /// A body must arrive within this time, or a caller that stops sending would keep its share.
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+/// What a frame's copy takes up besides its data.
+const COPY_BYTES: usize = 64;
 
-#[derive(Clone, Default)]
-pub struct Budget(Arc<InUse>);
-
-#[derive(Default)]
-#[repr(align(128))]
-struct InUse(AtomicUsize);
-
-/// A share of the budget, until it is dropped.
-pub(super) struct Held {
-    budget: Budget,
-    bytes: usize,
-}
-
-impl Budget {
-    /// Takes a share, even if that exceeds the budget.
-    pub(super) fn hold(&self, bytes: usize) -> Held {
-        let mut held = Held {
-            budget: self.clone(),
-            bytes: 0,
-        };
-        held.grow(BYTES_A_CALL + bytes);
-        held
-    }
-
-    /// Reading the body fails once the budget is spent.
-    pub(super) fn meter<B>(&self, body: B) -> Metered<B> {
-        Metered {
-            body,
-            held: self.hold(0),
-            patience: None,
-        }
-    }
-}
-
-impl Held {
-    /// Whether the budget covers it.
-    fn grow(&mut self, bytes: usize) -> bool {
-        self.bytes += bytes;
-        self.budget.0.0.fetch_add(bytes, Ordering::Relaxed) + bytes <= MAX_BYTES
-    }
-}
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        self.budget.0.0.fetch_sub(self.bytes, Ordering::Relaxed);
-    }
-}
-
-pub(super) struct Metered<B> {
-    body: B,
-    held: Held,
-    /// Set only when the body keeps us waiting, which few do.
-    patience: Option<Pin<Box<Sleep>>>,
-}
-
-impl<B> Metered<B> {
-    /// Adds to the body's share, and fails if the budget does not cover that.
-    pub(super) fn charge(&mut self, bytes: usize) -> Result<(), Status> {
-        if self.held.grow(bytes) {
-            return Ok(());
-        }
-        metrics::counter!("rategate_overload_total", "bound" => "memory").increment(1);
-        Err(Status::resource_exhausted(
-            "too many bytes of calls are in flight",
-        ))
-    }
-}
-
-impl<B: Body<Data = Bytes, Error: std::fmt::Display> + Unpin> Body for Metered<B> {
-    type Data = Bytes;
-    type Error = Status;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let polled = Pin::new(&mut self.body).poll_frame(context);
-        let bytes = match &polled {
-            Poll::Ready(Some(Ok(frame))) => frame.data_ref().map_or(0, Bytes::len),
-            Poll::Ready(Some(Err(error))) => {
-                return failure(Status::invalid_argument(format!(
-                    "the body broke off: {error}"
-                )));
+/// Reads all of a body. `check` sees what has come so far, and may refuse it.
+pub(super) async fn read(
+    mut body: impl Body<Data = Bytes, Error: std::fmt::Display> + Unpin,
+    share: &mut Share,
+    check: impl Fn(&[u8]) -> Result<(), Status>,
+) -> Result<Vec<u8>, Status> {
+    let mut bytes = Vec::new();
+    // Set only when the body keeps us waiting, which few do.
+    let mut timer = None;
+    poll_fn(|context| {
+        while let Poll::Ready(frame) = Pin::new(&mut body).poll_frame(context) {
+            let Some(frame) = frame else {
+                return Poll::Ready(Ok(()));
+            };
+            if let Some(data) = frame.map_err(broke_off)?.data_ref() {
+                share.grow(data.len())?;
+                bytes.extend_from_slice(data);
+                check(&bytes)?;
             }
-            Poll::Ready(None) => return Poll::Ready(None),
-            Poll::Pending => 0,
-        };
-        if let Err(status) = self.charge(bytes) {
-            return failure(status);
         }
-        let Poll::Ready(Some(Ok(frame))) = polled else {
-            let patience = self
-                .patience
-                .get_or_insert_with(|| Box::pin(sleep(BODY_TIMEOUT)));
-            ready!(patience.as_mut().poll(context));
-            return failure(Status::deadline_exceeded(
-                "the body took over 10 s to arrive",
-            ));
-        };
-        Poll::Ready(Some(Ok(frame)))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
+        // A call with no body yet holds its stream, so it too may have to be refused.
+        share.grow(0)?;
+        let timer = timer.get_or_insert_with(|| Box::pin(sleep(BODY_TIMEOUT)));
+        let late = || Status::deadline_exceeded("the body took over 10 s to arrive");
+        timer.as_mut().poll(context).map(|()| Err(late()))
+    })
+    .await?;
+    Ok(bytes)
 }
 
-fn failure<T>(status: Status) -> Poll<Option<Result<T, Status>>> {
-    Poll::Ready(Some(Err(status)))
+/// For a handler that reads at its own pace, as reflection stops while its answers are not taken.
+/// h2 would keep the frames meanwhile. All that was read stays on `share` until the handler is done.
+pub(super) fn read_ahead(mut body: Incoming, mut share: Share) -> axum::body::Body {
+    let (sender, mut copies) = mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        let mut done = pin!(sender.closed());
+        let copy_all = async {
+            while let Some(frame) = poll_fn(|context| Pin::new(&mut body).poll_frame(context)).await
+            {
+                if let Some(data) = frame.map_err(broke_off)?.data_ref() {
+                    share.grow(COPY_BYTES + data.len())?;
+                    let _ = sender.send(Some(Ok(Bytes::copy_from_slice(data))));
+                }
+            }
+            Ok::<_, Status>(())
+        };
+        tokio::select! {
+            () = &mut done => return,
+            copied = copy_all => drop(sender.send(copied.err().map(Err))),
+        }
+        drop(body);
+        done.await;
+    });
+    let copies = stream::poll_fn(move |context| copies.poll_recv(context).map(Option::flatten));
+    axum::body::Body::from_stream(copies.fuse())
+}
+
+fn broke_off(error: impl std::fmt::Display) -> Status {
+    Status::invalid_argument(format!("the body broke off: {error}"))
 }

@@ -9,25 +9,28 @@ use std::sync::Arc;
 use futures_util::stream;
 use hyper::body::Incoming;
 use prost::Message;
+use tonic::Status;
 use tonic::body::Body;
-use tonic::codec::EncodeBody;
+use tonic::codec::{BufferSettings, EncodeBody};
 use tonic::codegen::{BoxFuture, Service, http};
 use tonic::metadata::GRPC_CONTENT_TYPE;
 use tonic::service::Routes;
-use tonic::{Status, Streaming};
 use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 use tonic_prost::ProstEncoder;
 
-use self::decoder::{Decoder, Request, buffers, not_one_message};
+use self::decoder::Request;
 use self::framing::Encoding;
-use super::body::{MAX_MESSAGE_BYTES, Metered, SMALL_MESSAGE_BYTES};
+use super::body::{SMALL_MESSAGE_BYTES, read_ahead};
 use super::service::{Api, Envelope};
+use crate::net::{Handler, Share};
 use crate::proto::envoy::rate_limit_service_server::SERVICE_NAME as ENVOY;
 use crate::proto::v1::rate_limiter_server::SERVICE_NAME as BACKEND;
 
 const ENVOY_METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 const BACKEND_METHOD: &str = "rategate.v1.RateLimiter/ShouldRateLimit";
+/// What a call to health or reflection takes up: tonic's buffers, and the one that its headers are in.
+const OTHER_CALL_BYTES: usize = 48 * 1024;
 
 /// The names that gRPC health answers for. The empty one is the whole server.
 pub const HEALTH_NAMES: [&str; 4] = ["", ENVOY, BACKEND, "ratelimit"];
@@ -63,12 +66,13 @@ impl Grpc {
         Self { api, others }
     }
 
-    /// One message in and one out, with tonic's framing. Its generated server would do the same,
+    /// One message in and one out. tonic's generated server would do the same,
     /// but in two nested futures that keep the request's headers while the call waits for Redis.
     fn unary<In, Out, Answer>(
         &self,
         method: &'static str,
         request: http::Request<Incoming>,
+        share: Share,
         answer: impl FnOnce(Arc<Api>, In, Envelope) -> Answer + Send + 'static,
     ) -> Reply
     where
@@ -77,11 +81,11 @@ impl Grpc {
         Answer: Future<Output = Result<Out, Status>> + Send,
     {
         let api = self.api.clone();
-        let envelope = api.envelope(method, request.headers());
+        let mut envelope = api.envelope(method, request.headers(), share);
         let encoding = Encoding::of(request.headers());
-        let body = api.budget.meter(request.into_body());
+        let body = request.into_body();
         Box::pin(async move {
-            let answered = match read::<In>(body, encoding).await {
+            let answered = match framing::read(body, encoding, &mut envelope.share).await {
                 Ok(message) => answer(api, message, envelope),
                 Err(status) => return Ok(api.refuse(status).into_http()),
             };
@@ -90,39 +94,32 @@ impl Grpc {
     }
 }
 
-impl hyper::service::Service<http::Request<Incoming>> for Grpc {
-    type Response = http::Response<Body>;
-    type Error = Infallible;
-    type Future = Reply;
+impl Handler for Grpc {
+    type Reply = Reply;
+    type Body = Body;
 
-    fn call(&self, request: http::Request<Incoming>) -> Reply {
+    fn handle(&self, request: http::Request<Incoming>, share: &mut Share) -> Reply {
+        let for_message = share.account().share();
         match request.uri().path().strip_prefix('/') {
-            Some(ENVOY_METHOD) => self.unary(ENVOY_METHOD, request, Api::answer_envoy),
-            Some(BACKEND_METHOD) => self.unary(BACKEND_METHOD, request, Api::answer_backend),
-            _ => Box::pin(self.others.clone().call(request)),
+            Some(ENVOY_METHOD) => self.unary(ENVOY_METHOD, request, for_message, Api::answer_envoy),
+            Some(BACKEND_METHOD) => {
+                self.unary(BACKEND_METHOD, request, for_message, Api::answer_backend)
+            }
+            _ => match share.grow(OTHER_CALL_BYTES) {
+                Ok(()) => {
+                    let request = request.map(|body| read_ahead(body, for_message));
+                    Box::pin(self.others.clone().call(request))
+                }
+                Err(error) => Box::pin(std::future::ready(Ok(Status::from(error).into_http()))),
+            },
         }
     }
 }
 
-async fn read<In: Request>(
-    body: Metered<Incoming>,
-    encoding: Option<Encoding>,
-) -> Result<In, Status> {
-    if let Some(encoding) = encoding {
-        // Boxed, so that the future of a plain call is no larger for it.
-        return Box::pin(framing::read(body, encoding)).await;
-    }
-    let decoder = Decoder::<In>::default();
-    let mut messages = Streaming::new_request(decoder, body, None, Some(MAX_MESSAGE_BYTES));
-    // Answering before the request has ended would reset its stream.
-    match (messages.message().await?, messages.message().await?) {
-        (Some(message), None) => Ok(message),
-        _ => Err(not_one_message()),
-    }
-}
-
 fn write<Out: Message + Default + 'static>(message: Out) -> http::Response<Body> {
-    let (encoder, messages) = (ProstEncoder::new(buffers()), stream::iter([Ok(message)]));
+    // tonic's default is 8 KiB for every call. The buffer grows as needed.
+    let buffers = BufferSettings::new(256, 32 * 1024);
+    let (encoder, messages) = (ProstEncoder::new(buffers), stream::iter([Ok(message)]));
     let body = EncodeBody::new_server(encoder, messages, None, Default::default(), None);
     let mut response = http::Response::new(Body::new(body));
     response

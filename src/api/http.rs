@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use axum::body::{Body, to_bytes};
 use axum::extract::{Request, State};
 use axum::http::{HeaderName, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -14,9 +13,10 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
-use super::body::{MAX_MESSAGE_BYTES, SMALL_MESSAGE_BYTES};
-use super::service::Api;
+use super::body::{self, MAX_MESSAGE_BYTES, SMALL_MESSAGE_BYTES};
+use super::service::{Api, Envelope};
 use crate::engine::BadCall;
+use crate::net::Account;
 use crate::proto::envoy::RateLimitRequest;
 use crate::proto::envoy::rate_limit_response::Code;
 use crate::proto::v1::{Reason, ShouldRateLimitRequest, ShouldRateLimitResponse};
@@ -78,25 +78,29 @@ impl<'a> From<&'a ShouldRateLimitResponse> for Answer<'a> {
 
 async fn read<T>(
     api: &Api,
+    operation: &'static str,
     request: Request,
     parse: fn(&[u8]) -> Result<T, Status>,
-) -> Result<T, Status> {
-    let body = Body::new(api.budget.meter(request.into_body()));
-    let too_long =
-        |_| Status::out_of_range(format!("a body may be {MAX_MESSAGE_BYTES} bytes at most"));
-    to_bytes(body, MAX_MESSAGE_BYTES)
-        .await
-        .map_err(|error| Status::try_from_error(error.into()).unwrap_or_else(too_long))
-        .and_then(|body| parse(&body))
-        .map_err(|status| api.refuse(status))
+) -> Result<(T, Envelope), Status> {
+    let account = request.extensions().get::<Account>();
+    let account = account.ok_or_else(|| Status::internal("the connection has no account"))?;
+    let mut envelope = api.envelope(operation, request.headers(), account.share());
+    let check = |bytes: &[u8]| match bytes.len() {
+        ..=MAX_MESSAGE_BYTES => Ok(()),
+        _ => Err(Status::out_of_range(format!(
+            "a body may be {MAX_MESSAGE_BYTES} bytes at most"
+        ))),
+    };
+    let body = body::read(request.into_body(), &mut envelope.share, check).await;
+    match body.and_then(|body| parse(&body)) {
+        Ok(message) => Ok((message, envelope)),
+        Err(status) => Err(api.refuse(status)),
+    }
 }
 
 async fn check(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
-    let envelope = api.envelope("POST /v1/check", request.headers());
-    let question: Question = read(&api, request, |body| {
-        serde_json::from_slice(body).map_err(malformed)
-    })
-    .await?;
+    let parse = |body: &[u8]| serde_json::from_slice::<Question>(body).map_err(malformed);
+    let (question, envelope) = read(&api, "POST /v1/check", request, parse).await?;
     let request = ShouldRateLimitRequest {
         route: question.route,
         key: question.key,
@@ -116,8 +120,7 @@ async fn check(State(api): State<Arc<Api>>, request: Request) -> Result<Response
 
 /// Envoy's messages in proto3 JSON.
 async fn descriptors(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
-    let envelope = api.envelope("POST /json", request.headers());
-    let request = read(&api, request, parse_descriptors).await?;
+    let (request, envelope) = read(&api, "POST /json", request, parse_descriptors).await?;
     let response = api.answer_envoy(request, envelope).await?;
 
     let mut body = DynamicMessage::new(message("RateLimitResponse"));

@@ -5,11 +5,14 @@ use std::time::Duration;
 use hyper::HeaderMap;
 use tonic::Status;
 
-use super::body::Budget;
 use super::headers::Headers;
 use super::trace::{self, Span, Tracer};
 use crate::engine::{BadCall, Call, Decision};
 use crate::limiter::{Limiter, Unavailable};
+use crate::net::{OverBudget, Share};
+
+/// What a descriptor takes up besides its entries, with the verdict and the charge of one rule.
+const DESCRIPTOR_BYTES: usize = 384;
 
 /// One per worker, behind gRPC and HTTP alike.
 pub struct Api {
@@ -17,7 +20,6 @@ pub struct Api {
     pub backend_headers: Headers,
     pub envoy: EnvoyOptions,
     pub tracer: Option<Tracer>,
-    pub budget: Budget,
 }
 
 pub struct EnvoyOptions {
@@ -32,15 +34,22 @@ pub struct EnvoyOptions {
     pub metadata: bool,
 }
 
-/// What a call's HTTP headers say.
+/// What a call's HTTP headers say, and the memory that its message holds.
 pub(super) struct Envelope {
+    pub share: Share,
     timeout: Option<Duration>,
     span: Option<Span>,
 }
 
 impl Api {
-    pub(super) fn envelope(&self, operation: &'static str, headers: &HeaderMap) -> Envelope {
+    pub(super) fn envelope(
+        &self,
+        operation: &'static str,
+        headers: &HeaderMap,
+        share: Share,
+    ) -> Envelope {
         Envelope {
+            share,
             timeout: timeout(headers),
             span: self
                 .tracer
@@ -59,7 +68,11 @@ impl Api {
     pub(super) async fn answer<T>(
         &self,
         call: Result<Call, BadCall>,
-        Envelope { timeout, mut span }: Envelope,
+        Envelope {
+            mut share,
+            timeout,
+            mut span,
+        }: Envelope,
         reply: impl FnOnce(&Call, &Decision) -> T,
     ) -> Result<T, Status> {
         let refuse = |status, span: &mut Option<Span>| trace::failed(span, self.refuse(status));
@@ -68,7 +81,9 @@ impl Api {
             .limiter
             .rules()
             .map_err(|error| refuse(error.into(), &mut span))?;
-        let _in_memory = self.budget.hold(call.size());
+        share
+            .grow(call.size() + call.descriptors().len() * DESCRIPTOR_BYTES)
+            .map_err(|error| refuse(error.into(), &mut span))?;
         let decision = self.limiter.decide(&rules, &call, timeout).await;
         let decision = decision.map_err(|error| trace::failed(&mut span, error.into()))?;
         if let Some(span) = &mut span {
@@ -88,6 +103,12 @@ impl From<BadCall> for Status {
 impl From<Unavailable> for Status {
     fn from(error: Unavailable) -> Self {
         Self::unavailable(error.to_string())
+    }
+}
+
+impl From<OverBudget> for Status {
+    fn from(error: OverBudget) -> Self {
+        Self::resource_exhausted(error.to_string())
     }
 }
 

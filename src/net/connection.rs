@@ -10,15 +10,17 @@ use hyper::service::Service;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
-use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::budget::{Budget, OverBudget};
 use super::listener::{Accepted, Listener};
+use super::metered::{Handler, Metered};
 use super::throttle::ReadThrottle;
 use super::tls::Tls;
+use super::write_timeout::WriteTimeout;
 
 /// As many as Envoy puts on one connection.
 const MAX_STREAMS: u32 = 1024;
@@ -32,6 +34,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_HTTP1_BUFFER: usize = 64 * 1024;
 /// How long the calls in flight may take once their connection has been asked to close.
 const CLOSING_GRACE: Duration = Duration::from_secs(10);
+/// For the metrics port and the admin port, where one answer may list every rule.
+const OPERATOR_BUDGET_BYTES: usize = 512 * 1024 * 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
@@ -98,9 +102,9 @@ impl Connections {
 
     /// Serves `router` on the current thread.
     pub fn serve_here(&self, listener: Listener, router: axum::Router, tls: Option<Tls>) {
-        let service = TowerToHyperService::new(router);
+        let budget = Budget::new(OPERATOR_BUDGET_BYTES);
         self.accept(listener, tls, move |connection| {
-            tokio::spawn(connection.serve(service.clone(), Protocol::Any));
+            tokio::spawn(connection.serve(router.clone(), Protocol::Any, budget.clone()));
         });
     }
 
@@ -140,20 +144,27 @@ where
 type Served = Result<(), Box<dyn Error + Send + Sync>>;
 
 impl Connection {
-    pub async fn serve(self, service: impl HttpService, protocol: Protocol) {
+    pub async fn serve(self, handler: impl Handler, protocol: Protocol, budget: Budget) {
+        let (account, evicted) = budget.open();
         let closing = self.closing.clone();
         let retire = async {
             closing.run_until_cancelled(sleep(self.max_age)).await;
         };
         let served = async {
-            let stream = self.socket.register()?;
+            let stream = WriteTimeout::new(self.socket.register()?, account.clone());
+            let service = Metered { handler, account };
             let Some(tls) = &self.tls else {
                 return serve_http(stream, service, protocol, retire).await;
             };
             let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??;
             serve_http(stream, service, protocol, retire).await
         };
-        if let Err(error) = served.await {
+        let served = tokio::select! {
+            biased;
+            _ = evicted => Err(OverBudget.into()),
+            served = served => served,
+        };
+        if let Err(error) = served {
             tracing::debug!(%error, "a connection ended badly");
         }
         drop(self._slot);

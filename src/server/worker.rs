@@ -5,14 +5,16 @@
 
 use std::sync::Arc;
 
-use hyper_util::service::TowerToHyperService;
 use tokio::runtime::Handle;
 
 use super::parts::Server;
 use super::threads;
 use crate::api::grpc::Grpc;
-use crate::api::{Api, Budget, Tracer, http};
-use crate::net::{Connection, Connections, Listener, Protocol, Tls};
+use crate::api::{Api, Tracer, http};
+use crate::net::{Budget, Connection, Connections, Handler, Listener, Protocol, Tls};
+
+/// The memory that one worker's calls may hold.
+const BUDGET_BYTES: usize = 64 * 1024 * 1024;
 
 #[derive(Clone, Copy)]
 pub(super) enum Port {
@@ -27,7 +29,8 @@ pub(super) struct Workers {
 struct Worker {
     runtime: Handle,
     grpc: Grpc,
-    http: TowerToHyperService<axum::Router>,
+    http: axum::Router,
+    budget: Budget,
     /// Each of the worker's connections holds a clone, so the reference count says how many it has.
     load: Arc<()>,
 }
@@ -72,7 +75,6 @@ impl Worker {
             backend_headers: server.settings.answers.for_backends(),
             envoy: server.settings.answers.for_envoy(),
             tracer: server.traces.as_ref().map(|traces| Tracer(traces.tracer())),
-            budget: Budget::default(),
         });
         let mut router = http::router(api.clone());
         if let Some(probes) = &server.profile.http_probes {
@@ -85,18 +87,23 @@ impl Worker {
         Ok(Self {
             runtime: runtime.clone(),
             grpc: Grpc::new(api, server.readiness.grpc_health()),
-            http: TowerToHyperService::new(router),
+            http: router,
+            budget: Budget::new(BUDGET_BYTES),
             load: Arc::default(),
         })
     }
 
     fn serve(&self, connection: Connection, port: Port) {
-        let (grpc, http, load) = (self.grpc.clone(), self.http.clone(), self.load.clone());
+        match port {
+            Port::Grpc => self.spawn(connection, self.grpc.clone(), Protocol::Http2),
+            Port::Http => self.spawn(connection, self.http.clone(), Protocol::Any),
+        }
+    }
+
+    fn spawn(&self, connection: Connection, handler: impl Handler, protocol: Protocol) {
+        let (budget, load) = (self.budget.clone(), self.load.clone());
         self.runtime.spawn(async move {
-            match port {
-                Port::Grpc => connection.serve(grpc, Protocol::Http2).await,
-                Port::Http => connection.serve(http, Protocol::Any).await,
-            }
+            connection.serve(handler, protocol, budget).await;
             drop(load);
         });
     }

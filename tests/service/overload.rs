@@ -1,5 +1,7 @@
 //! Every bound, and what happens past it.
 
+mod clients;
+
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -15,6 +17,17 @@ async fn overloads(server: &Rategate, bound: &str) -> f64 {
         .metrics()
         .await
         .sum("rategate_overload_total", &[("bound", bound)])
+}
+
+fn peak_megabytes(server: &Rategate) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.pid())).unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+    peak.unwrap()
+        .trim_end_matches("kB")
+        .trim()
+        .parse::<u64>()
+        .unwrap()
+        / 1000
 }
 
 #[tokio::test]
@@ -62,14 +75,7 @@ async fn bodies_that_never_end_cannot_take_more_than_the_budget() {
     })
     .await;
     let large = call("orders", &"k".repeat(4_000_000));
-    if let Err(status) = server.grpc.send(large.clone()).await {
-        assert_eq!(status.code(), Code::ResourceExhausted);
-    }
-    drop(stalled);
-    eventually("the budget is free", async || {
-        server.grpc.send(large.clone()).await.is_ok()
-    })
-    .await;
+    assert!(server.grpc.send(large).await.unwrap().allowed);
 }
 
 #[tokio::test]

@@ -1,21 +1,12 @@
 //! Decodes a call, after making sure that it is not built to be slow to decode.
 
-use std::marker::PhantomData;
-
 use prost::Message;
-use prost::bytes::Buf;
 use tonic::Status;
-use tonic::codec::{BufferSettings, DecodeBuf};
 
 use crate::api::body::SMALL_MESSAGE_BYTES;
 use crate::engine::BadCall;
 use crate::proto::envoy::RateLimitRequest;
 use crate::proto::v1::ShouldRateLimitRequest;
-
-/// tonic's default is 8 KiB each way for every call. Buffers grow as needed.
-pub(super) fn buffers() -> BufferSettings {
-    BufferSettings::new(256, 32 * 1024)
-}
 
 pub(super) trait Request: Message + Default + 'static {
     /// A million empty items fit in a message, and would take 250 MB once decoded.
@@ -76,27 +67,4 @@ pub(super) fn decode_request<T: Request>(message: &[u8]) -> Result<T, Status> {
         T::count_items(message)?;
     }
     decode(message)
-}
-
-pub(super) fn not_one_message() -> Status {
-    Status::invalid_argument("a call must have exactly one message")
-}
-
-#[derive(Default)]
-pub(super) struct Decoder<T>(PhantomData<T>);
-
-impl<T: Request> tonic::codec::Decoder for Decoder<T> {
-    type Item = T;
-    type Error = Status;
-
-    /// tonic gives the whole message in one piece.
-    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<T>, Status> {
-        let request = decode_request(buffer.chunk())?;
-        buffer.advance(buffer.remaining());
-        Ok(Some(request))
-    }
-
-    fn buffer_settings(&self) -> BufferSettings {
-        buffers()
-    }
 }

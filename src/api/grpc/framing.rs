@@ -1,18 +1,18 @@
-//! Reads a call that may be compressed. tonic would inflate it in one go, unseen by the budget.
+//! Reads a call's one message, which may be compressed. tonic would set aside the length that a
+//! caller claims, and inflate in one go, both unseen by the budget.
 
-use std::future::poll_fn;
 use std::io::Write;
-use std::pin::Pin;
 
 use flate2::write::GzDecoder;
 use hyper::HeaderMap;
-use hyper::body::{Body, Incoming};
+use hyper::body::Incoming;
 use hyper::header::HeaderName;
 use tonic::Status;
 use tonic::metadata::MetadataValue;
 
-use super::decoder::{Request, decode_request, not_one_message};
-use crate::api::body::{MAX_MESSAGE_BYTES, Metered};
+use super::decoder::{Request, decode_request};
+use crate::api::body::{self, MAX_MESSAGE_BYTES};
+use crate::net::Share;
 
 static GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 /// A flag for compression, and the message's length.
@@ -25,41 +25,44 @@ const TURN_OUTPUT_BYTES: usize = 32 * 1024;
 
 #[derive(Clone, Copy)]
 pub(super) enum Encoding {
+    Identity,
     Gzip,
     Unknown,
 }
 
 impl Encoding {
-    pub(super) fn of(headers: &HeaderMap) -> Option<Self> {
-        match headers.get(&GRPC_ENCODING)?.as_bytes() {
-            b"identity" => None,
-            b"gzip" => Some(Self::Gzip),
-            _ => Some(Self::Unknown),
+    pub(super) fn of(headers: &HeaderMap) -> Self {
+        match headers.get(&GRPC_ENCODING).map(|name| name.as_bytes()) {
+            None | Some(b"identity") => Self::Identity,
+            Some(b"gzip") => Self::Gzip,
+            _ => Self::Unknown,
         }
     }
 }
 
 pub(super) async fn read<In: Request>(
-    mut body: Metered<Incoming>,
+    body: Incoming,
     encoding: Encoding,
+    share: &mut Share,
 ) -> Result<In, Status> {
-    let mut bytes = Vec::new();
-    while let Some(frame) = poll_fn(|context| Pin::new(&mut body).poll_frame(context)).await {
-        if let Some(data) = frame?.data_ref() {
-            bytes.extend_from_slice(data);
-        }
-        match split(&bytes) {
-            Some((_, length, _)) if length > MAX_MESSAGE_BYTES => return Err(too_large()),
-            Some((_, length, message)) if message.len() > length => return Err(not_one_message()),
-            _ => {}
-        }
-    }
+    let check = |bytes: &[u8]| match split(bytes) {
+        Some((_, length, _)) if length > MAX_MESSAGE_BYTES => Err(too_large()),
+        Some((_, length, message)) if message.len() > length => Err(not_one_message()),
+        _ => Ok(()),
+    };
+    let bytes = body::read(body, share, check).await?;
     let whole = split(&bytes).filter(|(_, length, message)| message.len() == *length);
     let (flag, _, message) = whole.ok_or_else(not_one_message)?;
     match (flag, encoding) {
         // A sender may leave any message as it is, whatever its header says.
         (0, _) => decode_request(message),
-        (1, Encoding::Gzip) => decode_request(&inflate(message, &mut body).await?),
+        // Boxed, so that the future of a plain call is no larger for it.
+        (1, Encoding::Gzip) => {
+            decode_request(&Box::pin(inflate(message, share.account().share())).await?)
+        }
+        (1, Encoding::Identity) => Err(Status::invalid_argument(
+            "a compressed message needs a `grpc-encoding`",
+        )),
         (1, Encoding::Unknown) => {
             let mut status = Status::unimplemented("the only compression that is taken is gzip");
             status
@@ -79,9 +82,9 @@ fn split(bytes: &[u8]) -> Option<(u8, usize, &[u8])> {
     Some((flag, u32::from_be_bytes(length) as usize, message))
 }
 
-async fn inflate(mut input: &[u8], body: &mut Metered<Incoming>) -> Result<Vec<u8>, Status> {
+async fn inflate(mut input: &[u8], mut share: Share) -> Result<Vec<u8>, Status> {
     let bad = |error| Status::invalid_argument(format!("the message is not valid gzip: {error}"));
-    body.charge(INFLATER_BYTES)?;
+    share.grow(INFLATER_BYTES)?;
     let mut inflater = GzDecoder::new(Vec::new());
     let (mut charged, mut turn_began) = (0, (input.len(), 0));
     loop {
@@ -104,7 +107,7 @@ async fn inflate(mut input: &[u8], body: &mut Metered<Incoming>) -> Result<Vec<u
         if size > MAX_MESSAGE_BYTES {
             return Err(too_large());
         }
-        body.charge(size - charged)?;
+        share.grow(size - charged)?;
         charged = size;
         if is_last {
             return inflater.finish().map_err(bad);
@@ -122,4 +125,8 @@ fn too_large() -> Status {
     Status::out_of_range(format!(
         "the message is over the limit of {MAX_MESSAGE_BYTES} bytes"
     ))
+}
+
+fn not_one_message() -> Status {
+    Status::invalid_argument("a call must have exactly one message")
 }
