@@ -9,8 +9,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{any, post};
 use axum::{Json, Router};
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
-use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
+use serde::de::{Error, IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 use tonic::Status;
 
 use super::body::{self, MAX_MESSAGE_BYTES, SMALL_MESSAGE_BYTES};
@@ -37,10 +37,34 @@ struct Question {
     cost: Option<u64>,
     #[serde(default)]
     domain: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "few_attributes")]
     attributes: BTreeMap<String, String>,
     #[serde(default)]
     refund: bool,
+}
+
+/// Stops at the first attribute too many, rather than store half a million.
+fn few_attributes<'de, D: Deserializer<'de>>(
+    json: D,
+) -> Result<BTreeMap<String, String>, D::Error> {
+    struct Attributes;
+    impl<'de> Visitor<'de> for Attributes {
+        type Value = BTreeMap<String, String>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+            f.write_str("a map")
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+            let mut attributes = BTreeMap::new();
+            while let Some((key, value)) = map.next_entry()? {
+                attributes.insert(key, value);
+                BadCall::check_attributes(attributes.len()).map_err(A::Error::custom)?;
+            }
+            Ok(attributes)
+        }
+    }
+    json.deserialize_map(Attributes)
 }
 
 /// A decision as JSON, for `/v1/check` and `rategate check --json`. Times are in seconds.
@@ -148,7 +172,8 @@ fn parse_descriptors(body: &[u8]) -> Result<RateLimitRequest, Status> {
 }
 
 /// Counts the descriptors and entries without storing them, so that a request with too many is
-/// refused cheaply. Malformed JSON passes, since the real reader gives the better error.
+/// refused cheaply. What cannot be counted, such as a list that is given twice, is refused too:
+/// the real reader would store all that comes before the fault.
 fn count_items(body: &[u8]) -> Result<(), Status> {
     #[derive(Deserialize)]
     struct Call<Descriptor> {
@@ -158,17 +183,13 @@ fn count_items(body: &[u8]) -> Result<(), Status> {
     struct Entries {
         entries: Option<Vec<IgnoredAny>>,
     }
-    if let Ok(call) = serde_json::from_slice::<Call<IgnoredAny>>(body) {
-        BadCall::check_descriptors(call.descriptors.len())?;
-    }
-    if let Ok(call) = serde_json::from_slice::<Call<Entries>>(body) {
-        BadCall::check_entries(
-            call.descriptors
-                .iter()
-                .map(|d| d.entries.as_ref().map_or(0, Vec::len)),
-        )?;
-    }
-    Ok(())
+    let call: Call<IgnoredAny> = serde_json::from_slice(body).map_err(malformed)?;
+    BadCall::check_descriptors(call.descriptors.len())?;
+    let call: Call<Entries> = serde_json::from_slice(body).map_err(malformed)?;
+    let descriptors = call.descriptors.iter();
+    Ok(BadCall::check_entries(
+        descriptors.map(|d| d.entries.as_ref().map_or(0, Vec::len)),
+    )?)
 }
 
 fn message(name: &str) -> MessageDescriptor {

@@ -164,25 +164,41 @@ async fn a_message_of_a_million_empty_items_is_refused_before_it_is_decoded() {
         server.grpc.envoy(many).await.unwrap_err().code(),
         Code::InvalidArgument
     );
-    let body = format!(
-        r#"{{"domain": "d", "descriptors": [{{"entries": [{}{{}}]}}]}}"#,
-        "{},".repeat(1_000_000)
-    );
-    let request = http()
-        .build()
-        .unwrap()
-        .post(format!("http://{}/json", server.http_addr));
-    assert_eq!(request.body(body).send().await.unwrap().status(), 400);
-
-    let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.pid())).unwrap();
-    let peak = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:"))
-        .unwrap();
-    assert!(
-        peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 120_000,
-        "{peak}"
-    );
+    let items = format!("[{}{{}}]", "{},".repeat(1_000_000));
+    let attributes: String = (0..350_000).map(|n| format!(r#""{n:x}":"","#)).collect();
+    let attributes = format!(r#"{{{attributes}"a":""}}"#);
+    let before = peak_megabytes(&server);
+    for (path, body) in [
+        (
+            "json",
+            r#"{"domain": "d", "descriptors": [{"entries": ITEMS}]}"#,
+        ),
+        (
+            "json",
+            r#"{"descriptors": [{"entries": ITEMS, "entries": []}]}"#,
+        ),
+        ("json", r#"{"descriptors": [{"entries": ITEMS}, 1]}"#),
+        ("json", r#"{"descriptors": ITEMS, "descriptors": [{}]}"#),
+        (
+            "json",
+            r#"{"descriptors": null, "\u0064escriptors": ITEMS}"#,
+        ),
+        ("json", r#"{"descriptors": ITEMS"#),
+        ("v1/check", r#"{"route": "r", "attributes": ATTRIBUTES}"#),
+        ("v1/check", r#"["r", "k", 1, "d", ATTRIBUTES]"#),
+    ] {
+        let url = format!("http://{}/{path}", server.http_addr);
+        let filled = body
+            .replace("ITEMS", &items)
+            .replace("ATTRIBUTES", &attributes);
+        let response = http().build().unwrap().post(url).body(filled).send().await;
+        assert_eq!(response.unwrap().status(), 400, "{body}");
+        let peak = peak_megabytes(&server);
+        assert!(
+            peak < 120 && peak < before + 35,
+            "{before} MB, then {peak}: {body}"
+        );
+    }
 }
 
 #[tokio::test]
