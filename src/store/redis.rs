@@ -13,12 +13,14 @@ mod health;
 mod key;
 mod nodes;
 mod queue;
+mod round_trip;
 mod sender;
 mod settings;
 mod shard_connection;
 mod sharding;
 mod store;
 mod tls;
+mod window;
 
 pub use self::access::{Refusal, check_access};
 pub use self::address::{AddressError, RedisAddress};

@@ -18,9 +18,11 @@ use tokio::time::{
 
 use super::connection::{Connection, Connector, HEARTBEAT};
 use super::health::Health;
-use super::queue::{BATCHES_IN_FLIGHT, Queue, Reply, Submitter};
+use super::queue::{Queue, Reply, Submitter};
+use super::round_trip::RoundTrip;
 use super::sender::{Sender, Work};
 use super::settings::RedisSettings;
+use super::window::Window;
 use crate::engine::bucket::Charge;
 use crate::store::interface::{Access, Answer};
 
@@ -36,20 +38,24 @@ const SHORTEST_FAIR_WAIT: Duration = Duration::from_millis(1);
 pub(super) struct Batcher {
     queue: Submitter,
     settings: Arc<RedisSettings>,
+    round_trip: Arc<RoundTrip>,
 }
 
 impl Batcher {
     pub fn start(settings: Arc<RedisSettings>, connector: impl Connector, tag: usize) -> Self {
         let (submitter, queue) = Queue::new(settings.clone(), tag);
-        tokio::spawn(run(queue, settings.clone(), connector));
+        let round_trip = Arc::<RoundTrip>::default();
+        tokio::spawn(run(queue, settings.clone(), round_trip.clone(), connector));
         Self {
             queue: submitter,
             settings,
+            round_trip,
         }
     }
 
     /// Queues a call, and waits for its answers until `deadline`. After that they are
-    /// [`Answer::Late`].
+    /// [`Answer::Late`]. They are so at once if Redis is too far away for that deadline, since the
+    /// wait would only use up the caller's margin.
     pub async fn charge(
         &self,
         charges: Vec<Charge>,
@@ -57,15 +63,19 @@ impl Batcher {
         deadline: Instant,
     ) -> Vec<Answer> {
         let places = 0..charges.len();
-        let had_time = deadline >= Instant::now() + SHORTEST_FAIR_WAIT;
+        let now = Instant::now();
+        let had_time = deadline >= now + SHORTEST_FAIR_WAIT;
         let mut reply = self.queue.submit(charges, access, deadline);
-        let in_time = timeout_at(deadline, &mut reply).await;
-        if had_time && !matches!(in_time, Ok(Ok(Reply::Stored(_)))) {
+        let in_time = match self.round_trip.rules_out(deadline, now) {
+            true => (&mut reply).now_or_never(),
+            false => timeout_at(deadline, &mut reply).await.ok(),
+        };
+        if had_time && !matches!(in_time, Some(Ok(Reply::Stored(_)))) {
             self.settings.health.missed_a_call();
         }
         match in_time {
-            Ok(reply) => places.map(|place| answer_at(place, &reply)).collect(),
-            Err(_) => {
+            Some(reply) => places.map(|place| answer_at(place, &reply)).collect(),
+            None => {
                 let reply = reply.map(Arc::new).shared();
                 let late = |place| reply.clone().map(move |reply| answer_at(place, &reply));
                 places
@@ -88,7 +98,12 @@ fn answer_at(place: usize, reply: &Result<Reply, oneshot::error::RecvError>) -> 
 
 /// The batcher's task, and its circuit breaker. While the connection works, batches are sent. When
 /// it fails, the breaker opens: calls are refused at once until a new connection is ready.
-async fn run(mut queue: Queue, settings: Arc<RedisSettings>, connector: impl Connector) {
+async fn run(
+    mut queue: Queue,
+    settings: Arc<RedisSettings>,
+    round_trip: Arc<RoundTrip>,
+    connector: impl Connector,
+) {
     let health = &settings.health;
     // The breaker starts closed, so that calls which come at start wait for the first connection.
     let first = timeout(settings.timeout, connector.connect()).await;
@@ -98,11 +113,12 @@ async fn run(mut queue: Queue, settings: Arc<RedisSettings>, connector: impl Con
         let next_try = Instant::now() + RECONNECT_PAUSE;
         if let Some(connection) = connection {
             let connection = Arc::new(connection);
-            let Err(error) = serve(&mut queue, &connection, &settings).await else {
+            let Err(error) = serve(&mut queue, &connection, &settings, &round_trip).await else {
                 return;
             };
             health.failed(&error);
             connection.discard();
+            round_trip.forget();
         }
         health.breaker_opened();
         connection = queue
@@ -136,9 +152,22 @@ async fn serve(
     queue: &mut Queue,
     connection: &Arc<impl Connection>,
     settings: &Arc<RedisSettings>,
+    round_trip: &Arc<RoundTrip>,
 ) -> RedisResult<()> {
-    let sender = Arc::new(Sender::new(connection.clone(), settings.clone()));
-    let mut in_flight = FuturesUnordered::new();
+    let sender = Arc::new(Sender::new(
+        connection.clone(),
+        settings.clone(),
+        round_trip.clone(),
+    ));
+    let send = |window: &mut Window, work: Work| {
+        let charges = work.charges();
+        window.sent(charges);
+        sender
+            .clone()
+            .send(work)
+            .map(move |sent| sent.map(|()| charges))
+    };
+    let (mut in_flight, mut window) = (FuturesUnordered::new(), Window::new());
     let mut tested_at = Instant::now();
     let mut follow_sentinel = pin!(connection.follow_sentinel());
     let mut heartbeat = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
@@ -146,23 +175,26 @@ async fn serve(
     loop {
         tokio::select! {
             biased;
-            Some(sent) = in_flight.next() => if let Err(error) = sent {
-                // The other batches may still get their replies, so they are left to finish.
-                tokio::spawn(in_flight.count());
-                return Err(error);
+            Some(sent) = in_flight.next() => match sent {
+                Ok(charges) => window.answered(charges),
+                Err(error) => {
+                    // The other batches may still get their replies, so they are left to finish.
+                    tokio::spawn(in_flight.count());
+                    return Err(error);
+                }
             },
-            batch = queue.next_batch(), if in_flight.len() < BATCHES_IN_FLIGHT => match batch {
+            batch = queue.next_batch(window.next_batch(round_trip.shortest())) => match batch {
                 Some(batch) => {
-                    in_flight.push(sender.clone().send(Work::Batch(batch)));
+                    in_flight.push(send(&mut window, Work::Batch(batch)));
                     if tested_at.elapsed() > SHARDING_TEST {
                         tested_at = Instant::now();
-                        in_flight.push(sender.clone().send(Work::ShardingTest));
+                        in_flight.push(send(&mut window, Work::ShardingTest));
                     }
                 }
                 None => return Ok(()),
             },
             _ = heartbeat.tick(), if in_flight.is_empty() => {
-                in_flight.push(sender.clone().send(Work::Heartbeat));
+                in_flight.push(send(&mut window, Work::Heartbeat));
             }
             never = &mut follow_sentinel => match never {},
         }

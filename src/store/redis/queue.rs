@@ -3,19 +3,15 @@
 use std::sync::Arc;
 
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use super::settings::RedisSettings;
+use super::window::{BATCHES_IN_FLIGHT, MAX_BATCH_CHARGES, NextBatch};
 use crate::engine::bucket::{Charge, Outcome};
 use crate::store::interface::Access;
 
-/// Several small batches in flight keep both Redis and this thread busy.
-pub(super) const BATCHES_IN_FLIGHT: usize = 8;
 /// The most calls in a batch, unless the queue is long.
 const USUAL_BATCH: usize = 32;
-/// Redis does nothing else while a script runs, which takes about a millisecond for this many
-/// charges. A single call with more is not split, and gets a batch of its own.
-const MAX_BATCH_CHARGES: usize = 512;
 /// Calls that may wait in one batcher.
 pub(super) const QUEUE: usize = 16_384;
 
@@ -92,23 +88,35 @@ impl Queue {
         (Submitter(sender), queue)
     }
 
-    pub async fn next_batch(&mut self) -> Option<Vec<QueuedCall>> {
+    /// Safe to cancel.
+    pub async fn next_batch(&mut self, when: NextBatch) -> Option<Vec<QueuedCall>> {
+        let shares = match when {
+            NextBatch::Now => BATCHES_IN_FLIGHT,
+            NextBatch::Paced(at) => {
+                // A timer would round even a time that has passed up to the next millisecond.
+                if Instant::now() < at {
+                    sleep_until(at).await;
+                }
+                1
+            }
+            NextBatch::AfterAReply => std::future::pending().await,
+        };
         loop {
             if self.next.is_none() {
                 self.next = Some(self.calls.recv().await?);
             }
-            let batch = self.take_waiting();
+            let batch = self.take_waiting(shares);
             if !batch.is_empty() {
                 return Some(batch);
             }
         }
     }
 
-    fn take_waiting(&mut self) -> Vec<QueuedCall> {
-        // A long queue, as when Redis is far away, is shared among the batches in flight: 100
+    fn take_waiting(&mut self, shares: usize) -> Vec<QueuedCall> {
+        // A long queue is shared among the batches in flight: 100
         // waiting calls give a batch of 32, and 800 give one of 800 / 8 = 100.
         let waiting = self.calls.len() + 1;
-        let size = waiting.min(USUAL_BATCH.max(waiting / BATCHES_IN_FLIGHT));
+        let size = waiting.min(USUAL_BATCH.max(waiting / shares));
         let (mut batch, mut charges) = (Vec::<QueuedCall>::with_capacity(size), 0);
         let (now, is_sharded) = (Instant::now(), self.settings.sharding.is_sharded());
         while batch.len() < size

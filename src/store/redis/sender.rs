@@ -12,6 +12,7 @@ use super::batch::Settled;
 use super::connection::Connection;
 use super::errors::{is, is_demoted, timed_out, was_not_run};
 use super::queue::{QueuedCall, Reply};
+use super::round_trip::RoundTrip;
 use super::settings::RedisSettings;
 
 const MIGRATION_PAUSE: Duration = Duration::from_millis(2);
@@ -25,18 +26,33 @@ pub(super) enum Work {
     ShardingTest,
 }
 
+impl Work {
+    pub fn charges(&self) -> usize {
+        match self {
+            Self::Batch(batch) => batch.iter().map(|call| call.charges.len()).sum(),
+            Self::Heartbeat | Self::ShardingTest => 0,
+        }
+    }
+}
+
 pub(super) struct Sender<C> {
     connection: Arc<C>,
     settings: Arc<RedisSettings>,
+    round_trip: Arc<RoundTrip>,
     latency: Histogram,
     batch_size: Histogram,
 }
 
 impl<C: Connection> Sender<C> {
-    pub fn new(connection: Arc<C>, settings: Arc<RedisSettings>) -> Self {
+    pub fn new(
+        connection: Arc<C>,
+        settings: Arc<RedisSettings>,
+        round_trip: Arc<RoundTrip>,
+    ) -> Self {
         Self {
             connection,
             settings,
+            round_trip,
             latency: metrics::histogram!("rategate_redis_duration_seconds"),
             batch_size: metrics::histogram!("rategate_redis_batch_size"),
         }
@@ -76,7 +92,9 @@ impl<C: Connection> Sender<C> {
         let calls = batch.iter().map(|call| call.charges.as_slice()).collect();
         let settled = self.connection.settle(calls, batch[0].access).await;
         if settled.is_ok() {
-            self.latency.record(started.elapsed());
+            let now = Instant::now();
+            self.round_trip.record(now - started, now);
+            self.latency.record(now - started);
             self.batch_size.record(batch.len() as f64);
         }
         if !is_migrating(&settled) {

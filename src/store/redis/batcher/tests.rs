@@ -1,5 +1,7 @@
 //! The queue, the timeouts and the breaker, on paused time.
 
+mod distance;
+
 use futures_util::future::join_all;
 
 use super::scripted::{Fault, ScriptedRedis};
@@ -9,6 +11,7 @@ use crate::store::clock::Clock;
 use crate::store::redis::address::RedisAddress;
 use crate::store::redis::queue::QUEUE;
 use crate::store::redis::sharding::Sharding;
+use crate::store::redis::window::BATCHES_IN_FLIGHT;
 
 const TIMEOUT: Duration = ms(50);
 
@@ -96,7 +99,7 @@ async fn waiting_calls_share_batches_and_each_gets_its_own_reply() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn batches_grow_with_the_queue_and_eight_are_in_flight_at_most() {
+async fn batches_grow_with_the_queue_and_eight_are_in_flight_until_the_distance_is_known() {
     let (batcher, redis) = start();
     redis.script().delay = ms(10);
     let _replies: Vec<_> = (0..800).map(|_| batcher.queue(takes(1))).collect();
