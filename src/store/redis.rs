@@ -11,6 +11,7 @@ mod errors;
 mod evictions;
 mod health;
 mod key;
+mod large_calls;
 mod nodes;
 mod queue;
 mod round_trip;

@@ -18,6 +18,7 @@ use tokio::time::{
 
 use super::connection::{Connection, Connector, HEARTBEAT};
 use super::health::Health;
+use super::large_calls::Turn;
 use super::queue::{Queue, Reply, Submitter};
 use super::round_trip::RoundTrip;
 use super::sender::{Sender, Work};
@@ -61,11 +62,12 @@ impl Batcher {
         charges: Vec<Charge>,
         access: Access,
         deadline: Instant,
+        turn: Option<Turn>,
     ) -> Vec<Answer> {
         let places = 0..charges.len();
         let now = Instant::now();
         let had_time = deadline >= now + SHORTEST_FAIR_WAIT;
-        let mut reply = self.queue.submit(charges, access, deadline);
+        let mut reply = self.queue.submit(charges, access, deadline, turn);
         let in_time = match self.round_trip.rules_out(deadline, now) {
             true => (&mut reply).now_or_never(),
             false => timeout_at(deadline, &mut reply).await.ok(),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
+use super::large_calls::Turn;
 use super::settings::RedisSettings;
 use super::window::{BATCHES_IN_FLIGHT, MAX_BATCH_CHARGES, NextBatch};
 use crate::engine::bucket::{Charge, Outcome};
@@ -26,6 +27,8 @@ pub(super) enum Reply {
 pub(super) struct QueuedCall {
     pub charges: Vec<Charge>,
     pub access: Access,
+    /// Set if this is a large call, or a part of one.
+    pub turn: Option<Turn>,
     /// After this time the failure policy has decided the call, so it is sent only if it has a
     /// charge that is unconditional, such as an overdraft.
     deadline: Instant,
@@ -52,11 +55,13 @@ impl Submitter {
         charges: Vec<Charge>,
         access: Access,
         deadline: Instant,
+        turn: Option<Turn>,
     ) -> oneshot::Receiver<Reply> {
         let (reply, answer) = oneshot::channel();
         let call = QueuedCall {
             charges,
             access,
+            turn,
             deadline,
             reply,
         };

@@ -93,7 +93,10 @@ impl<C: Connection> Sender<C> {
         let settled = self.connection.settle(calls, batch[0].access).await;
         if settled.is_ok() {
             let now = Instant::now();
-            self.round_trip.record(now - started, now);
+            // A large call is slow at any distance.
+            if batch.iter().all(|call| call.turn.is_none()) {
+                self.round_trip.record(now - started, now);
+            }
             self.latency.record(now - started);
             self.batch_size.record(batch.len() as f64);
         }

@@ -8,6 +8,7 @@ use redis::RedisResult;
 
 use super::batcher::Batcher;
 use super::key::TAG_COUNT;
+use super::large_calls::{Turn, USUAL_CHARGES};
 use super::nodes::Nodes;
 use super::settings::RedisSettings;
 use super::shard_connection::ShardConnector;
@@ -42,6 +43,7 @@ impl RedisStore {
         charges: &[Charge],
         access: Access,
         deadline: tokio::time::Instant,
+        turn: Option<Turn>,
     ) -> Vec<Answer> {
         let tag_of = |at: usize| charges[at].bucket.partition();
         let mut order: Vec<usize> = (0..charges.len()).collect();
@@ -59,8 +61,12 @@ impl RedisStore {
                 Role::Enforce | Role::Shadow => charges[i],
             };
             let tag = tag_of(part[0]);
-            self.batcher(tag)
-                .charge(part.iter().map(charge).collect(), access, deadline)
+            self.batcher(tag).charge(
+                part.iter().map(charge).collect(),
+                access,
+                deadline,
+                turn.clone(),
+            )
         });
         let answers = join_all(answers).await.into_iter().flatten();
         let mut answers: Vec<_> = order.iter().zip(answers).collect();
@@ -101,12 +107,20 @@ impl Store for RedisStore {
         };
         let latest = tokio::time::Instant::now() + self.settings.timeout;
         let deadline = deadline.map_or(latest, |deadline| latest.min(deadline.into()));
+        let mut turn = None;
+        if charges.len() > USUAL_CHARGES {
+            let large_calls = &self.settings.health.large_calls;
+            turn = Box::pin(large_calls.turn(charges.len(), deadline)).await;
+            if turn.is_none() {
+                return charges.iter().map(|_| Answer::NotStored(None)).collect();
+            }
+        }
         if charges.iter().any(|charge| tag_of(charge) != tag) {
             // Boxed, so that the usual call's future stays small.
-            return Box::pin(self.charge_in_parts(charges, access, deadline)).await;
+            return Box::pin(self.charge_in_parts(charges, access, deadline, turn)).await;
         }
         self.batcher(tag)
-            .charge(charges.to_vec(), access, deadline)
+            .charge(charges.to_vec(), access, deadline, turn)
             .await
     }
 }

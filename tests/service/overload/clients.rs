@@ -115,7 +115,6 @@ async fn spoils_nothing(clients: usize, window: u32, script: Vec<u8>) {
         .await
         .unwrap();
     let grown = peak_megabytes(&server) - before;
-    println!("{:?} grew by {grown} MB", std::thread::current().name());
     assert!(grown < 130, "{grown} MB");
 }
 

@@ -1,6 +1,7 @@
 //! The queue, the timeouts and the breaker, on paused time.
 
 mod distance;
+mod large_calls;
 
 use futures_util::future::join_all;
 
@@ -46,7 +47,7 @@ impl Batcher {
     /// Queues a call without waiting.
     fn queue(&self, charges: Vec<Charge>) -> oneshot::Receiver<Reply> {
         self.queue
-            .submit(charges, Access::Write, Instant::now() + TIMEOUT)
+            .submit(charges, Access::Write, Instant::now() + TIMEOUT, None)
     }
 
     async fn take(&self, cost: u64) -> Answer {
@@ -55,7 +56,7 @@ impl Batcher {
 
     async fn take_within(&self, cost: u64, wait: Duration) -> Answer {
         let charges = vec![charge(Action::Take, cost)];
-        self.charge(charges, Access::Write, Instant::now() + wait)
+        self.charge(charges, Access::Write, Instant::now() + wait, None)
             .await
             .remove(0)
     }
@@ -123,7 +124,8 @@ async fn a_dry_run_shares_no_batch_with_writes() {
     let (batcher, redis) = start();
     let deadline = Instant::now() + TIMEOUT;
     let calls = [(1, Access::Write), (2, Access::DryRun), (3, Access::Write)];
-    join_all(calls.map(|(cost, access)| batcher.queue.submit(takes(cost), access, deadline))).await;
+    join_all(calls.map(|(cost, access)| batcher.queue.submit(takes(cost), access, deadline, None)))
+        .await;
     assert_eq!(redis.script().batches, [[1], [2], [3]]);
 }
 
@@ -149,7 +151,7 @@ async fn a_call_that_expires_in_the_queue_is_not_sent_unless_it_is_unconditional
     let overdraft = vec![charge(Action::Overdraw, 2)];
     let overdraft = batcher
         .queue
-        .submit(overdraft, Access::Write, Instant::now());
+        .submit(overdraft, Access::Write, Instant::now(), None);
     let expired = late(batcher.take_within(3, ms(1)).await).await;
     assert!(matches!(expired, Answer::NotStored(None)));
     assert!(matches!(overdraft.await, Ok(Reply::Stored(_))));
