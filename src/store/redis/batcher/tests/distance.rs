@@ -36,6 +36,25 @@ async fn calls_to_a_distant_redis_take_one_round_trip() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn they_do_so_at_fifty_thousand_a_second_too() {
+    for distance in [1, 10, 13, 30].map(ms) {
+        let (batcher, redis) = start();
+        redis.script().delay = distance;
+        batcher.take(0).await;
+        let mut calls = Vec::new();
+        for _ in 0..100 {
+            let began = Instant::now();
+            let replies = join_all((0..50).map(|_| batcher.queue(takes(1))));
+            calls.push(tokio::spawn(replies.map(move |_| began.elapsed())));
+            sleep(ms(1)).await;
+        }
+        for took in join_all(calls).await {
+            assert!(took.unwrap() <= distance + ms(1), "{distance:?}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_paced_batch_takes_all_that_wait_and_a_near_redis_gets_none() {
     for (distance, paced) in [(1, &[][..]), (10, &[277])] {
         let (batcher, redis) = start();
