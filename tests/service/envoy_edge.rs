@@ -19,12 +19,19 @@ impl Edge {
     /// The shipped configuration, on loopback. It is made to wait and to fail closed, so that a
     /// busy machine cannot let a request through.
     pub async fn start(replicas: &[&Rategate], trusted_hops: u8) -> Self {
+        let ports: Vec<_> = replicas.iter().map(|replica| replica.grpc_port()).collect();
+        let hops = format!("xff_num_trusted_hops: {trusted_hops}");
+        Self::start_edited(&ports, &[("xff_num_trusted_hops: 0", &hops)]).await
+    }
+
+    /// The same, for replicas on these ports, and with `further` edits made last.
+    pub async fn start_edited(replicas: &[&str], further: &[(&str, &str)]) -> Self {
         let (port, app) = (free_port(), start_app().await);
         let endpoint = |port: &str| {
             let address = format!("{{socket_address: {{address: 127.0.0.1, port_value: {port}}}}}");
             format!("        - endpoint: {{address: {address}}}\n")
         };
-        let endpoints: String = replicas.iter().map(|r| endpoint(r.grpc_port())).collect();
+        let endpoints: String = replicas.iter().map(|port| endpoint(port)).collect();
         let edits: [(&str, &str); _] = [
             (&endpoint("8081"), &endpoints),
             (&endpoint("8000"), &endpoint(&app.to_string())),
@@ -32,14 +39,11 @@ impl Edge {
                 r#""::", ipv4_compat: true, port_value: 10000"#,
                 &format!("127.0.0.1, port_value: {port}"),
             ),
-            (
-                "xff_num_trusted_hops: 0",
-                &format!("xff_num_trusted_hops: {trusted_hops}"),
-            ),
             ("timeout: 1s", "timeout: 20s"),
             ("timeout: 0.02s", "timeout: 20s"),
             ("failure_mode_deny: false", "failure_mode_deny: true"),
         ];
+        let edits = [&edits, further].concat();
         let _envoy = Envoy::start_edited("deploy/envoy/envoy.yaml", &edits).await;
         Self { port, _envoy }
     }
@@ -53,6 +57,10 @@ impl Edge {
         let mut reply = String::new();
         stream.read_to_string(&mut reply).await.unwrap();
         Reply(reply)
+    }
+
+    pub async fn status_of(&self, path: &str) -> u16 {
+        self.get(path, NO_HEADER).await.status()
     }
 
     /// Sends request `n` for n = 0, 1, ... until one gets 429. That must be the doing of `rule`,

@@ -14,6 +14,7 @@ mod compression;
 mod deploy;
 mod envoy_api;
 mod envoy_edge;
+mod envoy_failover;
 mod exactness;
 mod families;
 mod faults;
