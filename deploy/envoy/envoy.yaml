@@ -73,6 +73,18 @@ static_resources:
                 transport_api_version: V3
                 grpc_service:
                   envoy_grpc: {cluster_name: rategate}
+                  # A call whose replica died or refused it goes to another, once.
+                  retry_policy:
+                    retry_on: connect-failure,refused-stream,reset
+                    num_retries: 1
+                    # Envoy also takes max_interval for the timeout of each try. Keep it above the
+                    # filter's timeout, or calls that are only slow are sent and charged twice.
+                    retry_back_off: {base_interval: 0.001s, max_interval: 60s}
+                    retry_host_predicate:
+                    - name: envoy.retry_host_predicates.previous_hosts
+                      typed_config:
+                        "@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
+                    host_selection_retry_max_attempts: 20
           - name: envoy.filters.http.router
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
@@ -107,3 +119,25 @@ static_resources:
       timeout: 1s
       unhealthy_threshold: 2
       healthy_threshold: 1
+    # Takes out a replica that has answered nothing for a whole interval. Envoy's default, five
+    # failures in a row, would also take out one that is shedding a flood and still answers most calls.
+    outlier_detection:
+      interval: 0.1s
+      enforcing_consecutive_5xx: 0
+      enforcing_success_rate: 0
+      enforcing_failure_percentage: 100
+      failure_percentage_threshold: 100
+      failure_percentage_request_volume: 10
+      failure_percentage_minimum_hosts: 2
+      max_ejection_percent: 50
+      base_ejection_time: 3s
+      max_ejection_time: 10s
+    # By default Envoy goes back to calling dead replicas when fewer than half are left.
+    common_lb_config:
+      healthy_panic_threshold: {value: 1}
+    # A call over these bounds passes unlimited. The defaults are 1,024 calls and 3 retries at a time.
+    circuit_breakers:
+      thresholds:
+      - max_requests: 10000
+        max_pending_requests: 10000
+        retry_budget: {budget_percent: {value: 20}, min_retry_concurrency: 100}
