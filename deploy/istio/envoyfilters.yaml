@@ -40,6 +40,34 @@ items:
                       cluster_name: outbound|8081||rategate.rategate.svc.cluster.local
                       # The default is the cluster's name, and `|` is not valid in an authority.
                       authority: rategate.rategate.svc.cluster.local
+                    # This and the next patch are as in ../envoy/envoy.yaml, which gives the reasons.
+                    retry_policy:
+                      retry_on: connect-failure,refused-stream,reset
+                      num_retries: 1
+                      retry_back_off: {base_interval: 0.001s, max_interval: 60s}
+                      retry_host_predicate:
+                      - name: envoy.retry_host_predicates.previous_hosts
+                        typed_config:
+                          "@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
+                      host_selection_retry_max_attempts: 20
+        - applyTo: CLUSTER
+          match:
+            context: GATEWAY
+            cluster: {service: rategate.rategate.svc.cluster.local, portNumber: 8081}
+          patch:
+            operation: MERGE
+            value:
+              outlier_detection:
+                interval: 0.1s
+                enforcing_consecutive_5xx: 0
+                enforcing_success_rate: 0
+                enforcing_failure_percentage: 100
+                failure_percentage_threshold: 100
+                failure_percentage_request_volume: 10
+                failure_percentage_minimum_hosts: 2
+                max_ejection_percent: 50
+                base_ejection_time: 3s
+                max_ejection_time: 10s
   - apiVersion: networking.istio.io/v1alpha3
     kind: EnvoyFilter
     metadata: {name: rategate-descriptors, namespace: istio-system}

@@ -238,7 +238,40 @@ fn istios_patches_reach_a_gateway_from_istioctl_and_one_from_istios_chart() {
             .flat_map(|spec| items(&spec["configPatches"]))
             .collect::<Vec<_>>()
     });
-    assert_eq!((by_chart.len(), &by_chart), (2, &by_istioctl));
+    assert_eq!((by_chart.len(), &by_chart), (3, &by_istioctl));
+}
+
+#[test]
+fn istio_and_envoy_gateway_retry_and_eject_as_the_edge_configuration_does() {
+    let edge = &documents(&read("deploy/envoy/envoy.yaml"))[0]["static_resources"];
+    let manager = &edge["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"];
+    let retries = |filter: &Value| {
+        let path = "/typed_config/rate_limit_service/grpc_service/retry_policy";
+        filter.pointer(path).unwrap().clone()
+    };
+    let (policy, cluster) = (retries(&manager["http_filters"][0]), &edge["clusters"][1]);
+
+    let istio = &istio_filters()[0]["spec"]["configPatches"];
+    assert_eq!(retries(&istio[0]["patch"]["value"]), policy);
+    assert_eq!(
+        istio[1]["patch"]["value"]["outlier_detection"],
+        cluster["outlier_detection"]
+    );
+    let budget = &cluster["circuit_breakers"]["thresholds"][0]["retry_budget"];
+    assert_eq!(
+        documents(&read("deploy/istio/destinationrule.yaml"))[0]["spec"]["trafficPolicy"]["retryBudget"],
+        json!({"percent": budget["budget_percent"]["value"], "minRetryConcurrency": budget["min_retry_concurrency"]})
+    );
+
+    let gateway = &documents(&read("deploy/envoy-gateway/retries.yaml"))[0]["spec"]["jsonPatches"];
+    assert_eq!(
+        Vec::from_iter(items(gateway).map(|patch| &patch["operation"]["value"])),
+        [
+            &policy,
+            &cluster["outlier_detection"],
+            &cluster["circuit_breakers"]
+        ]
+    );
 }
 
 #[tokio::test]
