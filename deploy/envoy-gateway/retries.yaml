@@ -37,7 +37,7 @@ spec:
           failure_percentage_request_volume: 10
           failure_percentage_minimum_hosts: 2
           max_ejection_percent: 50
-          base_ejection_time: 3s
+          base_ejection_time: 5s
           max_ejection_time: 10s
     - type: type.googleapis.com/envoy.config.cluster.v3.Cluster
       name: ratelimit_cluster

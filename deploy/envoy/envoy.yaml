@@ -130,7 +130,8 @@ static_resources:
       failure_percentage_request_volume: 10
       failure_percentage_minimum_hosts: 2
       max_ejection_percent: 50
-      base_ejection_time: 3s
+      # Longer than the health check takes to fail. A check that passes ends it early.
+      base_ejection_time: 5s
       max_ejection_time: 10s
     # By default Envoy goes back to calling dead replicas when fewer than half are left.
     common_lb_config:

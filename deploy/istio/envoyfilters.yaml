@@ -66,7 +66,7 @@ items:
                 failure_percentage_request_volume: 10
                 failure_percentage_minimum_hosts: 2
                 max_ejection_percent: 50
-                base_ejection_time: 3s
+                base_ejection_time: 5s
                 max_ejection_time: 10s
   - apiVersion: networking.istio.io/v1alpha3
     kind: EnvoyFilter
