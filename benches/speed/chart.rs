@@ -1,17 +1,16 @@
 //! A table's calls a second as a bar chart.
 
-use crate::table::{RATE, Table, number};
+use crate::table::{RATE, Row, number};
 
-const WIDTH: usize = 720;
+const WIDTH: usize = 800;
 const TOP: usize = 44;
 const ROW_HEIGHT: usize = 30;
-const BARS_START: f64 = 230.0;
+const BARS_START: f64 = 310.0;
 const LONGEST_BAR: f64 = 410.0;
 
 /// An SVG with the fastest first. It has its own background, to be legible on a dark page too.
-pub fn svg(table: &Table) -> String {
-    let rates = table
-        .rows
+pub fn svg(rows: &[Row]) -> String {
+    let rates = rows
         .iter()
         .filter_map(|row| Some((&row.name, row.median(RATE)?)));
     let mut rates: Vec<_> = rates.collect();
@@ -40,7 +39,7 @@ pub fn svg(table: &Table) -> String {
     format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="14" fill="#111827">
   <rect width="{WIDTH}" height="{height}" rx="6" fill="#fff"/>
-  <text x="{BARS_START}" y="28" font-weight="bold">Decisions a second on one core</text>
+  <text x="{BARS_START}" y="28" font-weight="bold">Decisions a second within 20 ms, on one core</text>
 {}</svg>
 "##,
         bars.collect::<String>()

@@ -4,15 +4,16 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::hash::BuildHasher;
 use std::net::SocketAddr;
+use std::slice;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::cores::Cores;
-use crate::load::{Answer, Load, Order, Results};
+use crate::load::{Answer, Generator, Load, Order, Results};
 use crate::options::Options;
 use crate::server::Server;
-use crate::table::{Round, Row, Table};
+use crate::table::{RATE, Round, Row, Table, USUAL};
 use crate::usage::{self, RedisUsage};
 
 pub struct Lab {
@@ -24,6 +25,7 @@ pub struct Lab {
 }
 
 /// A row to be: one load on one server.
+#[derive(Clone)]
 pub struct Case {
     pub name: String,
     pub server: Server,
@@ -43,6 +45,24 @@ impl Case {
             expected: Answer::Allowed,
         }
     }
+
+    pub fn with_load(&self, load: Load) -> Self {
+        Self {
+            load,
+            ..self.clone()
+        }
+    }
+
+    pub fn connect(&self) -> Result<Generator> {
+        Generator::connect(&self.load, &[self.server.addr])
+    }
+}
+
+/// How often, and for how long, each case is measured.
+#[derive(Clone, Copy)]
+pub struct Timing {
+    pub rounds: u32,
+    pub length: Duration,
 }
 
 impl Lab {
@@ -69,7 +89,7 @@ impl Lab {
         };
         format!(
             "Servers on CPU {server}; Redis and the load on CPU {load}. Medians of {rounds} \
-             interleaved rounds of {seconds:?}; a ratio is the median of each round's ratio.\n\
+             interleaved rounds of {seconds:?}, unless stated; a ratio is the median of each round's ratio.\n\
              Unless stated: Envoy's API, Redis, 100,000 keys, 256 calls in flight on one connection.{trial}"
         )
     }
@@ -83,23 +103,66 @@ impl Lab {
         self.spoiled_rounds.get()
     }
 
+    /// The options' rounds, divided by `fewer`, each `longer` times as long.
+    pub fn timing(&self, fewer: u32, longer: u32) -> Timing {
+        Timing {
+            rounds: self.options.rounds.div_ceil(fewer),
+            length: self.options.seconds * longer,
+        }
+    }
+
     /// Measures the cases and prints their table.
-    pub async fn compare(&self, title: &str, cases: &[Case]) -> Result<Table> {
+    pub async fn compare(&self, title: &str, cases: &[Case]) -> Result<Vec<Row>> {
         println!("\n## {title}\n");
+        let rows = self.measure(cases, self.timing(1, 1)).await?;
+        Table::new(&rows, &USUAL).print();
+        Ok(rows)
+    }
+
+    pub async fn measure(&self, cases: &[Case], timing: Timing) -> Result<Vec<Row>> {
         let mut rows = Vec::new();
         for case in cases {
             self.warm_up(case).await.context(case.name.clone())?;
             rows.push(Row::new(&case.name));
         }
-        for _ in 0..self.options.rounds {
+        for _ in 0..timing.rounds {
             for (case, row) in cases.iter().zip(&mut rows) {
-                let round = self.round(case).await.context(case.name.clone())?;
-                row.rounds.push(round);
+                let round = self.round(case, timing.length).await;
+                row.rounds.push(round.context(case.name.clone())?);
             }
         }
-        let table = Table { rows };
-        println!("{table}");
-        Ok(table)
+        Ok(rows)
+    }
+
+    /// The top rate under a deadline. Too few calls in flight leave a server idle and too many are
+    /// late, so each case first finds the number that suits it.
+    pub async fn top_rates(&self, cases: &[Case], timing: Timing) -> Result<Vec<Row>> {
+        let mut suited = Vec::new();
+        for case in cases {
+            let (connections, mut best) = (case.load.connections, (0.0, case.clone()));
+            for in_flight in [64, 128, 256, 512, 1024] {
+                if in_flight < connections {
+                    continue;
+                }
+                let tried = case.with_load(case.load.clone().spread(connections, in_flight));
+                let rate = self.rate(&tried, timing.length / 3).await?;
+                if rate > best.0 {
+                    best = (rate, tried);
+                } else if rate <= best.0 * 0.7 {
+                    break;
+                }
+            }
+            suited.push(best.1);
+        }
+        self.measure(&suited, timing).await
+    }
+
+    /// The answers a second in one round.
+    pub async fn rate(&self, case: &Case, length: Duration) -> Result<f64> {
+        let rows = self
+            .measure(slice::from_ref(case), Timing { rounds: 1, length })
+            .await?;
+        rows[0].median(RATE).context("the rate is unknown")
     }
 
     /// Creates every bucket, so that the rounds measure a steady state, and tries the load.
@@ -108,8 +171,9 @@ impl Lab {
         if self.filled.borrow_mut().insert((case.server.addr, work)) {
             fill(&case.server, &case.load)?;
         }
-        let mut generator = case.load.connect(case.server.addr)?;
-        generator.run(case.order, |_, time| time >= self.options.seconds / 5)?;
+        case.connect()?
+            .run(case.order, |_, time| time >= self.options.seconds / 5)?;
+        settle(&case.server).await?;
         if let Some(metrics) = case.server.metrics().await {
             let unmatched = metrics.sum("rategate_unmatched_total", &[]);
             ensure!(unmatched == 0.0, "{unmatched} calls matched no rule");
@@ -118,15 +182,22 @@ impl Lab {
     }
 
     /// `None` if the round does not count.
-    pub async fn round(&self, case: &Case) -> Result<Option<Round>> {
-        let mut generator = case.load.connect(case.server.addr)?;
+    pub async fn round(&self, case: &Case, length: Duration) -> Result<Option<Round>> {
+        let mut generator = case.connect()?;
+        if case.load.deadline.is_some() {
+            // Leases and caches have lapsed since this server's last turn.
+            generator.run(case.order, |_, time| time >= length / 2)?;
+        }
         let before = Reading::take(&case.server).await?;
-        let results = generator.run(case.order, |_, time| time >= self.options.seconds)?;
-        self.conclude(case, &before, &results).await
+        let results = generator.run(case.order, |_, time| time >= length)?;
+        let round = self.conclude(case, &before, &results).await;
+        drop(generator);
+        settle(&case.server).await?;
+        round
     }
 
-    /// Turns what happened since `before` into figures. A round counts only if every answer is
-    /// the expected one and none is degraded.
+    /// Turns what happened since `before` into figures. A round counts only if every answer is the
+    /// expected one. Without a deadline, no call may fail or be degraded either.
     pub async fn conclude(
         &self,
         case: &Case,
@@ -137,9 +208,11 @@ impl Lab {
         let cpu_seconds = case.server.cpu_seconds()?;
         let after = Reading::take(&case.server).await?;
         let degraded = after.degraded - before.degraded;
-        if degraded > 0.0 || results.count(case.expected) < results.answers() {
-            let [allowed, denied, failed] = [Answer::Allowed, Answer::Denied, Answer::Failed]
-                .map(|answer| results.count(answer));
+        let [allowed, denied, failed] =
+            [Answer::Allowed, Answer::Denied, Answer::Failed].map(|answer| results.count(answer));
+        let answers = results.count(case.expected);
+        let is_flawed = degraded > 0.0 || failed > 0;
+        if answers < allowed + denied || is_flawed && case.load.deadline.is_none() {
             println!(
                 "A round of \"{}\" does not count: {allowed} allowed, {denied} denied, \
                  {failed} failed; {degraded} degraded.\n",
@@ -148,13 +221,26 @@ impl Lab {
             self.spoiled_rounds.update(|rounds| rounds + 1);
             return Ok(None);
         }
-        let calls = results.answers() as f64;
+        let (calls, seconds) = (results.calls() as f64, results.elapsed.as_secs_f64());
         let micros_a_call = |seconds: f64| seconds * 1e6 / calls;
         let server_seconds = cpu_seconds.zip(before.cpu_seconds).map(|(a, b)| a - b);
         let on_redis = !case.server.redis.is_empty();
-        let redis_seconds = after.redis.cpu_seconds - before.redis.cpu_seconds;
+        let nodes = after
+            .redis
+            .cpu_seconds
+            .iter()
+            .zip(&before.redis.cpu_seconds);
+        let node_seconds = nodes.map(|(after, before)| after - before);
+        let redis_seconds: f64 = node_seconds.clone().sum();
         Ok(Some(Round {
-            per_second: results.per_second(),
+            per_second: answers as f64 / seconds,
+            offered_per_second: results.offered() as f64 / seconds,
+            exact: (answers as f64 - degraded).max(0.0) / calls,
+            degraded: degraded / calls,
+            redis_cores: on_redis.then(|| redis_seconds / seconds),
+            busiest_node: node_seconds
+                .reduce(f64::max)
+                .map(|most| most / redis_seconds),
             server_micros: server_seconds.map(micros_a_call),
             redis_micros: on_redis.then(|| micros_a_call(redis_seconds)),
             redis_reads: on_redis.then(|| (after.redis.reads - before.redis.reads) / calls),
@@ -167,10 +253,25 @@ impl Lab {
     }
 }
 
+/// Waits, for five seconds at most, while the server works off calls that were given up. It would
+/// otherwise take its core from the next one.
+pub async fn settle(server: &Server) -> Result<()> {
+    const STEP: Duration = Duration::from_millis(10);
+    for _ in 0..500 {
+        let before = server.cpu_seconds()?;
+        tokio::time::sleep(STEP).await;
+        let used = server.cpu_seconds()?.zip(before).map(|(a, b)| a - b);
+        if used.is_none_or(|used| used < STEP.as_secs_f64() / 10.0) {
+            break;
+        }
+    }
+    Ok(())
+}
+
 /// Calls once with each key.
 pub fn fill(server: &Server, load: &Load) -> Result<()> {
     let keys = load.work.keys.into();
-    let mut generator = load.unpaced().connect(server.addr)?;
+    let mut generator = Generator::connect(&load.unpaced(), &[server.addr])?;
     let results = generator.run(Order::Sequential, |sent, _| sent >= keys)?;
     let failed = results.count(Answer::Failed);
     ensure!(failed == 0, "{failed} of {keys} calls failed");

@@ -12,18 +12,13 @@ use crate::server::{Server, loopback};
 use crate::support::{Builder, Process, Rategate, Redis, free_port, repo_path};
 
 pub const ADMIN_TOKEN: &str = "bench";
+pub const LEASE: &str = "10s";
 
 impl Lab {
     pub async fn ceiling(&self) -> Result<Server> {
         let port = free_port();
-        let mut command = Command::new(env::current_exe()?);
-        command.arg(format!("--serve-ceiling={}", loopback(port)));
-        let mut process = self
-            .cores
-            .on_server(async { Process::spawn(command) })
-            .await?;
-        let listens = async |_: &_| TcpStream::connect(loopback(port)).await.is_ok();
-        process.wait_until("the ceiling listens", listens).await;
+        let start = run_self("--serve-ceiling", port, None);
+        let process = self.cores.on_server(start).await??;
         Ok(Server::other(port, process.pid(), process))
     }
 
@@ -31,6 +26,10 @@ impl Lab {
     pub fn settings(&self) -> Builder {
         self.without_admin()
             .env("RATEGATE_ADMIN_TOKEN", ADMIN_TOKEN)
+    }
+
+    pub fn with_leases(&self) -> Builder {
+        self.settings().args(["--lease", LEASE])
     }
 
     /// With the benchmark's rules and otherwise its defaults.
@@ -45,6 +44,7 @@ impl Lab {
         rategate.wait_until_ready().await;
         Ok(Server {
             addr: rategate.grpc_addr.parse()?,
+            replica: None,
             pid: Some(rategate.process.pid()),
             redis: Vec::new(),
             rategate: Some(Rc::new(rategate)),
@@ -56,6 +56,26 @@ impl Lab {
     pub async fn on_redis(&self, settings: Builder) -> Result<Server> {
         let redis = Redis::start().await;
         self.on_nodes(settings, redis.url(), vec![redis]).await
+    }
+
+    /// Two replicas, each with its own counts unless `settings` name a Redis.
+    pub async fn pair(&self, settings: Builder) -> Result<Server> {
+        let mut first = self.in_memory(settings.clone()).await?;
+        let second = self.in_memory(settings).await?;
+        first.replica = Some(second.addr);
+        first.keeps.push(Rc::new(second));
+        Ok(first)
+    }
+
+    /// Two replicas, which reach a Redis of their own through the relay.
+    pub async fn pair_on_distant_redis(&self, settings: Builder) -> Result<Server> {
+        let (redis, port) = (Redis::start().await, free_port());
+        let relay = run_self("--relay", port, Some(redis.addr())).await?;
+        let url = format!("redis://{}", loopback(port));
+        let mut server = self.pair(settings.args(["--redis-url", &url])).await?;
+        server.redis.push(loopback(redis.port));
+        server.keeps.push(Rc::new((relay, redis)));
+        Ok(server)
     }
 
     pub async fn on_cluster(&self, settings: Builder, size: usize) -> Result<Server> {
@@ -72,4 +92,17 @@ impl Lab {
             ..server
         })
     }
+}
+
+/// Runs the benchmark itself as a server on `port`, and waits until it listens.
+async fn run_self(flag: &str, port: u16, argument: Option<String>) -> Result<Process> {
+    let mut command = Command::new(env::current_exe()?);
+    command
+        .arg(flag)
+        .arg(loopback(port).to_string())
+        .args(argument);
+    let mut process = Process::spawn(command);
+    let listens = async |_: &_| TcpStream::connect(loopback(port)).await.is_ok();
+    process.wait_until("it listens", listens).await;
+    Ok(process)
 }

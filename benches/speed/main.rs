@@ -8,6 +8,8 @@ mod lab;
 mod launch;
 mod load;
 mod options;
+mod poller;
+mod relay;
 mod server;
 mod suites;
 #[path = "../../tests/support/mod.rs"]
@@ -31,6 +33,9 @@ async fn main() -> Result<()> {
     let options = Options::parse();
     if let Some(addr) = options.serve_ceiling {
         return ceiling::serve(addr).await;
+    }
+    if let [addr, redis] = options.relay[..] {
+        return relay::serve(addr, redis);
     }
 
     // The usual limit of 1,024 files is too tight for 1,000 connections. Children inherit this.

@@ -12,10 +12,10 @@ use clap::{Parser, ValueEnum};
 #[command(bin_name = "cargo bench --", about = "Measures rategate, on loopback")]
 pub struct Options {
     /// What to measure
-    #[arg(default_value = "core")]
+    #[arg(default_value = "production")]
     pub suites: Vec<Suite>,
 
-    /// How many times each case is measured
+    /// How many times each case is measured. `production` and `overload` take fewer and longer rounds
     #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..))]
     pub rounds: u32,
 
@@ -28,21 +28,33 @@ pub struct Options {
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub at_most: u32,
 
-    /// The binary to measure. Any after the first appear beside it in `core`
+    /// The binary to measure. Any after the first appear beside it in `production` and `core`
     #[arg(long, value_name = "PATH", default_value = env!("CARGO_BIN_EXE_rategate"))]
     pub binary: Vec<PathBuf>,
 
-    /// Another Envoy rate-limit server: name=NAME,addr=IP:PORT[,pid=PID][,redis=IP:PORT]
+    /// Another rate-limit server: name=NAME,addr=IP:PORT[,pid=PID][,redis=IP:PORT][,replica=IP:PORT][,api=gubernator]
     ///
-    /// Pin it to the last CPU and its Redis to the first. It must allow 100,000 calls a day for
-    /// each value of the entry `user` in the domain `bench`; and as many in the domain `four`,
-    /// whose four descriptors have the entries `user`, `device`, `tenant` and `session`.
+    /// Pin it to the last CPU and its Redis to the first. `replica` is a second one that shares
+    /// its limits. Gubernator is called through its own API, and only in `production`.
+    ///
+    /// For `production` it reaches Redis through `--relay`. In the domain `production` it must
+    /// allow 2,000,000 calls a minute for each value of the first descriptor's entry `user`, and
+    /// 60,000,000 for the second's entry `all`. In the domain `thousand` it must allow 1,000
+    /// calls a day for each `user`.
+    ///
+    /// For the other suites it must allow 100,000 calls a day for each `user` in the domain
+    /// `bench`; and as many in the domain `four`, whose four descriptors have the entries `user`,
+    /// `device`, `tenant` and `session`.
     #[arg(long = "peer", value_name = "PEER")]
     pub peers: Vec<Peer>,
 
-    /// Writes a bar chart of `core` to this SVG file
+    /// Writes a bar chart of `production` to this SVG file
     #[arg(long, value_name = "PATH")]
     pub chart: Option<PathBuf>,
+
+    /// Measures nothing, but relays connections to a peer's Redis and delays its replies by 1 ms
+    #[arg(long, num_args = 2, value_names = ["LISTEN", "REDIS"], value_parser = loopback)]
+    pub relay: Vec<SocketAddr>,
 
     /// How the benchmark runs itself as the empty handler.
     #[arg(long, hide = true)]
@@ -55,7 +67,11 @@ pub struct Options {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Suite {
-    /// Redis and memory stores, beside the empty handler
+    /// 64 connections, a 20 ms deadline, skewed keys, two limits, Redis 1 ms away
+    Production,
+    /// More than the top rate, and a pause
+    Overload,
+    /// One connection and a local Redis
     Core,
     /// One hot key, and a flood on a spent one
     Hot,
@@ -65,21 +81,19 @@ pub enum Suite {
     Apis,
     /// One call at a time
     Lone,
-    /// Latency on a fixed schedule, at half of the top rate
-    Paced,
     /// 100,000 rules, 10,000 CIDRs, 1,000 patterns
     Rules,
     /// Reloading those rules under load
     Reload,
     /// 1, 16 and 1,000 connections, and mutual TLS
     Connections,
-    /// A Redis Cluster of three
+    /// A Redis Cluster of three, and a limit for all callers on it
     Cluster,
     /// Through real Envoy (`tests/run --install` fetches it)
     Envoy,
     /// Memory, idle CPU, time to ready, Redis bytes a bucket
     Footprint,
-    /// 10 and 5 million keys, skewed keys, 1 KB values, 32 descriptors
+    /// 10 and 5 million keys, 1 KB values, 32 descriptors
     Sizes,
     /// What top callers and unmatched shapes cost
     Bookkeeping,
@@ -101,6 +115,8 @@ pub struct Peer {
     pub addr: SocketAddr,
     pub pid: Option<u32>,
     pub redis: Option<SocketAddr>,
+    pub replica: Option<SocketAddr>,
+    pub is_gubernator: bool,
 }
 
 impl FromStr for Peer {
@@ -108,13 +124,18 @@ impl FromStr for Peer {
 
     fn from_str(text: &str) -> Result<Self> {
         let (mut name, mut addr, mut pid, mut redis) = ("peer", None, None, None);
+        let (mut replica, mut is_gubernator) = (None, false);
         for field in text.split(',') {
             match field.split_once('=') {
                 Some(("name", value)) => name = value,
                 Some(("addr", value)) => addr = Some(loopback(value)?),
                 Some(("pid", value)) => pid = Some(value.parse()?),
                 Some(("redis", value)) => redis = Some(loopback(value)?),
-                _ => bail!("{field:?} is not name=, addr=, pid= or redis="),
+                Some(("replica", value)) => replica = Some(loopback(value)?),
+                Some(("api", "gubernator")) => is_gubernator = true,
+                _ => {
+                    bail!("{field:?} is not name=, addr=, pid=, redis=, replica= or api=gubernator")
+                }
             }
         }
         Ok(Self {
@@ -122,6 +143,8 @@ impl FromStr for Peer {
             addr: addr.context("addr= is missing")?,
             pid,
             redis,
+            replica,
+            is_gubernator,
         })
     }
 }

@@ -14,6 +14,8 @@ use crate::usage;
 #[derive(Clone)]
 pub struct Server {
     pub addr: SocketAddr,
+    /// A second replica, which is sent load only to count what both admit.
+    pub replica: Option<SocketAddr>,
     pub pid: Option<u32>,
     pub redis: Vec<SocketAddr>,
     pub rategate: Option<Rc<Rategate>>,
@@ -25,6 +27,7 @@ impl Server {
     pub fn peer(peer: &Peer) -> Self {
         Self {
             addr: peer.addr,
+            replica: peer.replica,
             pid: peer.pid,
             redis: peer.redis.into_iter().collect(),
             rategate: None,
@@ -36,6 +39,7 @@ impl Server {
     pub fn other(port: u16, pid: u32, process: impl Any) -> Self {
         Self {
             addr: loopback(port),
+            replica: None,
             pid: Some(pid),
             redis: Vec::new(),
             rategate: None,

@@ -1,9 +1,11 @@
-//! Runs each suite by its name. Targets against a peer were set for Limitador.
+//! Runs each suite by its name. Outside `production`, targets against a peer were set for Limitador.
 
 mod admin;
 mod cases;
 mod footprint;
 mod latency;
+mod overload;
+mod production;
 mod proxy;
 mod rules;
 mod throughput;
@@ -18,12 +20,13 @@ use crate::options::Suite;
 impl Suite {
     pub async fn run(self, lab: &Lab) -> Result<()> {
         match self {
+            Self::Production => production::production(lab).await,
+            Self::Overload => overload::overload(lab).await,
             Self::Core => throughput::core(lab).await,
             Self::Hot => throughput::hot(lab).await,
             Self::Four => throughput::four(lab).await,
             Self::Apis => transport::apis(lab).await,
             Self::Lone => latency::lone(lab).await,
-            Self::Paced => latency::paced(lab).await,
             Self::Rules => rules::many(lab).await,
             Self::Reload => rules::reload(lab).await,
             Self::Connections => transport::connections(lab).await,

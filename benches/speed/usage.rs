@@ -28,20 +28,22 @@ pub fn peak_megabytes(pid: u32) -> Result<f64> {
 
 #[derive(Default)]
 pub struct RedisUsage {
-    pub cpu_seconds: f64,
+    /// Of each node.
+    pub cpu_seconds: Vec<f64>,
     /// Reads from client sockets: round trips, unless several arrive together.
     pub reads: f64,
     pub bytes: f64,
 }
 
 impl RedisUsage {
-    /// The sum over `nodes`.
+    /// Of all `nodes`.
     pub fn of(nodes: &[SocketAddr]) -> Result<Self> {
         let mut sum = Self::default();
         for node in nodes {
             let info: InfoDict = Redis::query_at(&format!("redis://{node}"), &["INFO"])?;
             let field = |name| info.get::<f64>(name).context(name);
-            sum.cpu_seconds += field("used_cpu_sys")? + field("used_cpu_user")?;
+            sum.cpu_seconds
+                .push(field("used_cpu_sys")? + field("used_cpu_user")?);
             sum.reads += field("total_reads_processed")?;
             sum.bytes += field("used_memory")?;
         }

@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustls::crypto::aws_lc_rs;
@@ -13,13 +13,16 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
 use super::http1::Http1;
 use super::http2::Http2;
-use super::protocol::Protocol;
+use super::protocol::{Protocol, Room};
 use super::results::Results;
+use super::shape::Load;
 use super::work::Api;
 use crate::support::{Identity, PATIENCE};
 
-/// The socket blocks. That is safe because it is read only when readable, and the answers in
-/// flight fit in its buffers.
+/// Sent as `grpc-timeout` by a load that has no deadline.
+const LONG_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The socket does not block, so that a server that stops reading holds up no other connection.
 pub struct Connection {
     pub socket: TcpStream,
     tls: Option<ClientConnection>,
@@ -29,63 +32,99 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn open(addr: SocketAddr, api: Api, tls: Option<Arc<ClientConfig>>) -> Result<Self> {
+    pub fn open(addr: SocketAddr, load: &Load) -> Result<Self> {
         let mut socket =
             TcpStream::connect(addr).with_context(|| format!("connecting to {addr}"))?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(PATIENCE))?;
         socket.set_write_timeout(Some(PATIENCE))?;
-        let tls = tls.map(|config| ClientConnection::new(config, addr.ip().into()));
+        let tls = load
+            .tls
+            .clone()
+            .map(|config| ClientConnection::new(config, addr.ip().into()));
         let mut tls = tls.transpose()?;
         if let Some(tls) = &mut tls {
             tls.set_buffer_limit(None);
             tls.complete_io(&mut socket)?;
         }
+        socket.set_nonblocking(true)?;
         let mut output = Vec::new();
-        let protocol: Box<dyn Protocol> = match api {
-            Api::Http2 { path, headers } => Box::new(Http2::new(path, headers, &mut output)),
+        let protocol: Box<dyn Protocol> = match load.work.api {
+            Api::Grpc { path } => {
+                let timeout = format!("{}m", load.deadline.unwrap_or(LONG_TIMEOUT).as_millis());
+                let headers = [
+                    ["te", "trailers"],
+                    ["content-type", "application/grpc"],
+                    ["grpc-timeout", &timeout],
+                ];
+                Box::new(Http2::new(path, &headers, &mut output))
+            }
+            Api::JsonOverHttp2 { path } => Box::new(Http2::new(
+                path,
+                &[["content-type", "application/json"]],
+                &mut output,
+            )),
             Api::Http1 => Box::new(Http1::default()),
         };
-        let input = Vec::new();
-        let mut connection = Self {
+        Ok(Self {
             socket,
             tls,
             protocol,
-            input,
+            input: Vec::new(),
             output,
-        };
-        while !connection.has_room(1) {
-            connection.flush()?;
-            connection.receive(&mut [0; 1024], &mut Results::default())?;
-        }
-        Ok(connection)
+        })
     }
 
-    pub fn has_room(&self, in_flight: usize) -> bool {
-        self.protocol.has_room(in_flight)
+    pub fn await_greeting(&mut self) -> Result<()> {
+        self.socket.set_nonblocking(false)?;
+        let start = Instant::now();
+        while !self.protocol.is_greeted() {
+            self.flush()?;
+            let is_open = self.receive(&mut [0; 1024], &mut Results::default())?;
+            ensure!(
+                is_open && start.elapsed() < PATIENCE,
+                "the server sent no greeting"
+            );
+        }
+        Ok(self.socket.set_nonblocking(true)?)
+    }
+
+    pub fn room(&self) -> Room {
+        self.protocol.room()
+    }
+
+    pub fn open_calls(&self) -> usize {
+        self.protocol.open_calls()
+    }
+
+    pub fn give_up(&mut self, due: Instant, results: &mut Results) {
+        self.protocol.give_up(due, &mut self.output, results);
     }
 
     pub fn send(&mut self, request: &[u8], due: Instant) {
         self.protocol.send(request, due, &mut self.output);
     }
 
+    /// Writes what fits. A socket that has failed is found out when it is read.
     pub fn flush(&mut self) -> Result<()> {
         if let Some(tls) = &mut self.tls {
             tls.writer().write_all(&self.output)?;
-            while tls.wants_write() {
-                tls.write_tls(&mut self.socket)?;
-            }
-        } else {
-            self.socket.write_all(&self.output)?;
+            self.output.clear();
+            while tls.wants_write() && tls.write_tls(&mut self.socket).is_ok() {}
+        } else if !self.output.is_empty() {
+            let written = self.socket.write(&self.output).unwrap_or(0);
+            self.output.drain(..written);
         }
-        self.output.clear();
         Ok(())
     }
 
-    /// Reads from the socket once.
-    pub fn receive(&mut self, scratch: &mut [u8], results: &mut Results) -> Result<()> {
-        let length = self.socket.read(scratch)?;
-        ensure!(length > 0, "the server closed the connection");
+    /// Reads from the socket once, and says whether it is still open.
+    pub fn receive(&mut self, scratch: &mut [u8], results: &mut Results) -> Result<bool> {
+        let length = match self.socket.read(scratch) {
+            Ok(0) => return Ok(false),
+            Ok(length) => length,
+            Err(error) => return Ok(error.kind() == ErrorKind::WouldBlock),
+        };
         let mut received = &scratch[..length];
         if let Some(tls) = &mut self.tls {
             while !received.is_empty() {
@@ -102,7 +141,7 @@ impl Connection {
             .protocol
             .receive(&self.input, &mut self.output, results)?;
         self.input.drain(..used);
-        Ok(())
+        Ok(true)
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use super::protocol::Protocol;
+use super::protocol::{Protocol, Room};
 use super::results::{Answer, Results};
 
 #[derive(Default)]
@@ -14,8 +14,12 @@ pub struct Http1 {
 }
 
 impl Protocol for Http1 {
-    fn has_room(&self, _: usize) -> bool {
-        self.open.is_none()
+    fn room(&self) -> Room {
+        self.open.map_or(Room::Free, |_| Room::NoStream)
+    }
+
+    fn open_calls(&self) -> usize {
+        self.open.iter().count()
     }
 
     fn send(&mut self, request: &[u8], due: Instant, output: &mut Vec<u8>) {
@@ -39,7 +43,7 @@ impl Protocol for Http1 {
             _ => Answer::Failed,
         };
         let due = self.open.take().context("an answer to no request")?;
-        results.record(answer, due.elapsed());
+        results.record(answer, due, Instant::now());
         Ok(input.len())
     }
 }

@@ -1,12 +1,13 @@
 //! Unary gRPC or JSON over HTTP/2 (RFC 9113), for requests that fit in one frame. Response headers
 //! are not decoded: a call has failed if its stream ends without a decision.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
-use foldhash::HashMap;
+use anyhow::Result;
 
-use super::protocol::Protocol;
+use super::gubernator;
+use super::protocol::{Protocol, Room};
 use super::results::{Answer, Results};
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
@@ -29,13 +30,16 @@ mod kind {
 const END_STREAM: u8 = 1;
 const ACK: u8 = 1;
 const END_HEADERS: u8 = 4;
+const CANCEL: u32 = 8;
 const MAX_CONCURRENT_STREAMS: [u8; 2] = [0, 3];
 
 pub struct Http2 {
     headers: Headers,
     next_stream: u32,
-    open: HashMap<u32, Call>,
-    /// 0 until the server's settings arrive.
+    /// By stream, and so oldest first.
+    open: BTreeMap<u32, Call>,
+    is_greeted: bool,
+    /// 0 after GOAWAY.
     max_streams: usize,
     send_window: i64,
     receive_window: i64,
@@ -53,17 +57,16 @@ impl Http2 {
         Self {
             headers: Headers::new(path, headers),
             next_stream: 1,
-            open: HashMap::default(),
-            max_streams: 0,
+            open: BTreeMap::new(),
+            is_greeted: false,
+            max_streams: usize::MAX,
             send_window: FIRST_WINDOW,
             receive_window: FIRST_WINDOW,
         }
     }
 
     fn apply_settings(&mut self, payload: &[u8]) {
-        if self.max_streams == 0 {
-            self.max_streams = usize::MAX;
-        }
+        self.is_greeted = true;
         for &[id @ .., a, b, c, d] in payload.as_chunks::<6>().0 {
             if id == MAX_CONCURRENT_STREAMS {
                 self.max_streams = u32::from_be_bytes([a, b, c, d]) as usize;
@@ -73,8 +76,37 @@ impl Http2 {
 }
 
 impl Protocol for Http2 {
-    fn has_room(&self, in_flight: usize) -> bool {
-        self.open.len() < in_flight.min(self.max_streams) && self.send_window >= LARGEST_FRAME
+    fn room(&self) -> Room {
+        if self.open.len() >= self.max_streams {
+            Room::NoStream
+        } else if self.send_window < LARGEST_FRAME {
+            Room::NoWindow
+        } else {
+            Room::Free
+        }
+    }
+
+    fn open_calls(&self) -> usize {
+        self.open.len()
+    }
+
+    fn is_greeted(&self) -> bool {
+        self.is_greeted
+    }
+
+    fn give_up(&mut self, due: Instant, output: &mut Vec<u8>, results: &mut Results) {
+        while let Some(oldest) = self.open.first_entry()
+            && oldest.get().due <= due
+        {
+            write_frame(
+                output,
+                kind::RST_STREAM,
+                0,
+                *oldest.key(),
+                &CANCEL.to_be_bytes(),
+            );
+            results.miss(oldest.remove().due);
+        }
     }
 
     fn send(&mut self, request: &[u8], due: Instant, output: &mut Vec<u8>) {
@@ -108,12 +140,14 @@ impl Protocol for Http2 {
             match kind {
                 kind::DATA => {
                     self.receive_window -= payload.len() as i64;
-                    let call = self.open.get_mut(&stream).context("an answer to no call")?;
-                    call.answer.get_or_insert_with(|| read_answer(payload));
+                    // An answer may cross its reset.
+                    if let Some(call) = self.open.get_mut(&stream) {
+                        call.answer.get_or_insert_with(|| read_answer(payload));
+                    }
                 }
                 kind::RST_STREAM => {
                     if let Some(call) = self.open.remove(&stream) {
-                        results.record(Answer::Failed, now - call.due);
+                        results.miss(call.due);
                     }
                 }
                 kind::SETTINGS if flags & ACK == 0 => {
@@ -124,12 +158,14 @@ impl Protocol for Http2 {
                 kind::WINDOW_UPDATE if stream == 0 => {
                     self.send_window += i64::from(u32::from_be_bytes(payload.try_into()?));
                 }
-                kind::GOAWAY => bail!("the server sent GOAWAY: {}", payload.escape_ascii()),
+                kind::GOAWAY => self.max_streams = 0,
                 _ => {}
             }
-            if matches!(kind, kind::DATA | kind::HEADERS) && flags & END_STREAM != 0 {
-                let call = self.open.remove(&stream).context("an answer to no call")?;
-                results.record(call.answer.unwrap_or(Answer::Failed), now - call.due);
+            if matches!(kind, kind::DATA | kind::HEADERS)
+                && flags & END_STREAM != 0
+                && let Some(call) = self.open.remove(&stream)
+            {
+                results.record(call.answer.unwrap_or(Answer::Failed), call.due, now);
             }
         }
         if self.receive_window < i64::from(GRANT / 2) {
@@ -142,9 +178,12 @@ impl Protocol for Http2 {
 
 /// In both gRPC APIs the decision is field 1, which encoders write first: 1 for `OK` and for
 /// `allowed: true`, 2 for `OVER_LIMIT`, and left out for `allowed: false`.
+/// Where field 1 is a message, the answer is Gubernator's.
 fn read_answer(body: &[u8]) -> Answer {
     const FIELD_1: u8 = 1 << 3;
+    const MESSAGE_1: u8 = FIELD_1 | 2;
     match body {
+        [0, _, _, _, _, MESSAGE_1, _, first @ ..] => gubernator::read_answer(first),
         [0, _, _, _, _, FIELD_1, 1, ..] => Answer::Allowed,
         [0, _, _, _, _, _, _, ..] => Answer::Denied,
         json if json.starts_with(br#"{"allowed":true"#) => Answer::Allowed,

@@ -6,9 +6,28 @@ use anyhow::Result;
 
 use super::results::Results;
 
+/// Whether one more call may start.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Room {
+    Free,
+    /// The server has yet to grant more bytes.
+    NoWindow,
+    /// The connection is at its limit of calls, or is going away.
+    NoStream,
+}
+
 pub trait Protocol: Send {
-    /// Whether one more call may start, with at most `in_flight` open.
-    fn has_room(&self, in_flight: usize) -> bool;
+    fn room(&self) -> Room;
+
+    fn open_calls(&self) -> usize;
+
+    /// Whether the server has sent what it begins with.
+    fn is_greeted(&self) -> bool {
+        true
+    }
+
+    /// Resets the calls that were due by `due`, if the protocol can.
+    fn give_up(&mut self, _due: Instant, _output: &mut Vec<u8>, _: &mut Results) {}
 
     fn send(&mut self, request: &[u8], due: Instant, output: &mut Vec<u8>);
 

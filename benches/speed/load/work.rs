@@ -1,9 +1,11 @@
 //! What is asked. Requests are encoded once; a call only writes its key's digits into a copy.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use prost::Message;
 
+use super::gubernator;
 use crate::support::{call, request};
 
 /// Stands for the key in a request's text.
@@ -11,22 +13,9 @@ pub const KEY: &str = "########";
 
 #[derive(Clone, Copy, Hash)]
 pub enum Api {
-    Http2 {
-        path: &'static str,
-        headers: &'static [[&'static str; 2]],
-    },
+    Grpc { path: &'static str },
+    JsonOverHttp2 { path: &'static str },
     Http1,
-}
-
-impl Api {
-    fn grpc(path: &'static str) -> Self {
-        let headers = &[
-            ["te", "trailers"],
-            ["content-type", "application/grpc"],
-            ["grpc-timeout", "10S"],
-        ];
-        Self::Http2 { path, headers }
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -69,21 +58,38 @@ impl Work {
             let descriptors: Vec<_> = descriptors.iter().map(String::as_str).collect();
             grpc_body(&request(domain, &descriptors))
         });
-        Self::new(Api::grpc(path), requests, keys)
+        Self::new(Api::Grpc { path }, requests, keys)
+    }
+
+    /// Gubernator's calls, each under these limits: a key, and its calls in a period.
+    pub fn gubernator(domain: &str, limits: &[(String, u64, Duration)], keys: u32) -> Arc<Self> {
+        let limits = limits.iter().map(|(key, limit, period)| gubernator::Limit {
+            name: domain.into(),
+            unique_key: key.clone(),
+            hits: 1,
+            limit: *limit,
+            duration_millis: period.as_millis() as u64,
+        });
+        let request = gubernator::Request {
+            limits: limits.collect(),
+        };
+        Self::new(
+            Api::Grpc {
+                path: gubernator::PATH,
+            },
+            [grpc_body(&request)],
+            keys,
+        )
     }
 
     pub fn route_key(route: &str, keys: u32) -> Arc<Self> {
         let path = "/rategate.v1.RateLimiter/ShouldRateLimit";
-        Self::new(Api::grpc(path), [grpc_body(&call(route, KEY))], keys)
+        Self::new(Api::Grpc { path }, [grpc_body(&call(route, KEY))], keys)
     }
 
     pub fn json_over_http2(route: &str, keys: u32) -> Arc<Self> {
-        let (path, headers) = ("/v1/check", &[["content-type", "application/json"]]);
-        Self::new(
-            Api::Http2 { path, headers },
-            [json_body(route).into()],
-            keys,
-        )
+        let api = Api::JsonOverHttp2 { path: "/v1/check" };
+        Self::new(api, [json_body(route).into()], keys)
     }
 
     pub fn json_over_http1(route: &str, keys: u32) -> Arc<Self> {

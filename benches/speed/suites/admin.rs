@@ -28,7 +28,7 @@ pub async fn bookkeeping(lab: &Lab) -> Result<()> {
             usual_load(lab),
         ),
     ];
-    let rows = lab.compare("Bookkeeping", &cases).await?.rows;
+    let rows = lab.compare("Bookkeeping", &cases).await?;
     rows[1].versus(&rows[0], RATE, Target::AtLeast(0.97));
     rows[1].versus(&rows[0], SERVER_CPU, Target::None);
     Ok(())

@@ -20,7 +20,7 @@ pub async fn footprint(lab: &Lab) -> Result<()> {
     let ours = [Case::new(ON_REDIS, &server, load.clone())];
     let our_bytes = bytes_a_bucket(&ours[0])?;
 
-    let rows = lab.compare("Footprint", &ours).await?.rows;
+    let rows = lab.compare("Footprint", &ours).await?;
     Target::AtMost(40.0).report("Peak memory under load, MB", rows[0].median(MEMORY));
     let idle = idle_percent(lab, server.pid.context("no process")?).await?;
     Target::AtMost(0.5).report("Idle CPU, %", Some(idle));

@@ -35,7 +35,7 @@ pub async fn envoy(lab: &Lab) -> Result<()> {
     }
 
     let title = "Through Envoy: 10,000 keys, 256 connections (with no filter, the server is Envoy)";
-    let rows = lab.compare(title, &cases).await?.rows;
+    let rows = lab.compare(title, &cases).await?;
     rows[1].versus(&rows[0], RATE, Target::None);
     for peer in &rows[2..] {
         rows[1].versus(peer, RATE, Target::AtLeast(1.0));
@@ -46,8 +46,7 @@ pub async fn envoy(lab: &Lab) -> Result<()> {
     }
     let rows = lab
         .compare("Through Envoy, one request at a time", &cases)
-        .await?
-        .rows;
+        .await?;
     for row in &rows[1..] {
         let added = row
             .median(P50)

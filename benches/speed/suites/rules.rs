@@ -8,11 +8,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-use super::latency::top_rate;
 use crate::lab::{Case, Lab, Reading};
 use crate::load::{KEY, Load, Work};
 use crate::support::PATIENCE;
-use crate::table::{RATE, Row, Table, Target, median, number};
+use crate::table::{RATE, Row, Table, Target, USUAL, median, number};
 
 /// Each takes some seconds.
 const MAX_RELOADS: u32 = 5;
@@ -101,7 +100,7 @@ pub async fn many(lab: &Lab) -> Result<()> {
             set.load(lab),
         ));
     }
-    let rows = lab.compare("Many rules", &cases).await?.rows;
+    let rows = lab.compare("Many rules", &cases).await?;
     for row in &rows[1..] {
         row.versus(&rows[0], RATE, Target::AtLeast(0.85));
     }
@@ -123,16 +122,18 @@ pub async fn reload(lab: &Lab) -> Result<()> {
     let grpc = &server.rategate.as_ref().context("not rategate")?.grpc;
 
     let full = Case::new("Top rate", &server, LARGE[0].load(lab));
-    let rate = top_rate(lab, &full).await? / 4.0;
+    let rate = lab.rate(&full, lab.options.seconds).await? / 4.0;
     let case = Case::new("No reload", &server, full.load.per_second(rate));
     let (mut steady, mut reloading) = (Row::new(&case.name), Row::new("Reloading"));
     let mut reload_seconds = Vec::new();
     println!("\n## Reloading 111,000 rules, at a quarter of the top rate\n");
     for n in 1..=lab.options.rounds.min(MAX_RELOADS) {
-        steady.rounds.push(lab.round(&case).await?);
+        steady
+            .rounds
+            .push(lab.round(&case, lab.options.seconds).await?);
 
         fs::write(&draft, edition(n))?;
-        let (mut generator, order) = (case.load.connect(server.addr)?, case.order);
+        let (mut generator, order) = (case.connect()?, case.order);
         let before = Reading::take(&server).await?;
         // The load stops when the other handle is gone, be it by an error.
         let running = Arc::new(());
@@ -158,11 +159,9 @@ pub async fn reload(lab: &Lab) -> Result<()> {
             .push(lab.conclude(&case, &before, &results).await?);
     }
 
-    let table = Table {
-        rows: vec![steady, reloading],
-    };
-    println!("{table}");
-    for (row, target) in table.rows.iter().zip([Target::None, Target::AtMost(0.0)]) {
+    let rows = [steady, reloading];
+    Table::new(&rows, &USUAL).print();
+    for (row, target) in rows.iter().zip([Target::None, Target::AtMost(0.0)]) {
         let rounds = || row.rounds.iter().flatten();
         let slowest = rounds()
             .map(|round| round.slowest / 1e3)

@@ -2,11 +2,12 @@
 
 use anyhow::{Context, Result};
 
-use super::cases::usual_load;
+use super::cases::{callers, from_envoy, usual_load};
 use crate::lab::{Case, Lab};
+use crate::launch::LEASE;
 use crate::load::{Load, Work, mutual_tls};
 use crate::support::Pki;
-use crate::table::{RATE, Row, SERVER_CPU, Target};
+use crate::table::{BUSIEST_NODE, RATE, REDIS_CPU, Row, SERVER_CPU, Table, Target};
 
 pub async fn apis(lab: &Lab) -> Result<()> {
     let server = lab.on_redis(lab.settings()).await?;
@@ -36,7 +37,7 @@ pub async fn apis(lab: &Lab) -> Result<()> {
             usual_load(lab).spread(256, 256),
         ),
     ];
-    let rows = lab.compare("The APIs", &cases).await?.rows;
+    let rows = lab.compare("The APIs", &cases).await?;
     rows[1].versus(&rows[0], RATE, Target::AtLeast(0.9));
     rows[2].versus(&rows[0], RATE, Target::AtLeast(0.5));
     rows[3].versus(&rows[0], RATE, Target::AtLeast(0.5));
@@ -76,7 +77,7 @@ pub async fn connections(lab: &Lab) -> Result<()> {
             load().spread(1000, 1000),
         ),
     ];
-    let rows = lab.compare("Connections", &cases).await?.rows;
+    let rows = lab.compare("Connections", &cases).await?;
     let ours = &rows[..4];
     let rate = |row: &Row| row.median(RATE).unwrap_or_default();
     let best = ours
@@ -103,7 +104,24 @@ pub async fn cluster(lab: &Lab) -> Result<()> {
             usual_load(lab),
         ),
     ];
-    let rows = lab.compare("Redis Cluster", &cases).await?.rows;
+    let rows = lab.compare("Redis Cluster", &cases).await?;
     rows[1].versus(&rows[0], SERVER_CPU, Target::AtMost(2.0));
+
+    println!(
+        "\n## A Cluster of three, with a limit for each caller and one for all, at 20,000 calls a second\n"
+    );
+    let leases = format!("Leases of {LEASE}");
+    let mut cases = Vec::new();
+    for (name, settings) in [("No leases", lab.settings()), (&leases, lab.with_leases())] {
+        let case = from_envoy(
+            name,
+            &lab.on_cluster(settings, 3).await?,
+            &callers(lab, false),
+            64,
+        );
+        cases.push(case.with_load(case.load.clone().per_second(20_000.0)));
+    }
+    let rows = lab.measure(&cases, lab.timing(3, 4)).await?;
+    Table::new(&rows, &[RATE, REDIS_CPU, BUSIEST_NODE]).print();
     Ok(())
 }
