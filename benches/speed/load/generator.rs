@@ -13,8 +13,9 @@ use crate::poller::Poller;
 
 /// The longest wait for any answer.
 const SILENCE: Duration = Duration::from_secs(15);
-/// How often late calls are reset, and writes that did not fit are tried again.
-const SWEEP: Duration = Duration::from_millis(1);
+/// How often writes that did not fit are tried again. Under a deadline that is done, and late calls are
+/// reset, every twentieth of it.
+const SWEEP: Duration = Duration::from_millis(20);
 /// Scheduled calls fall due on multiples of this, which bounds the cost of waking for them.
 const GRAIN_MICROS: u64 = 50;
 
@@ -49,7 +50,8 @@ impl Generator {
         let (mut ready, mut scratch) = (Vec::new(), vec![0; 1 << 16]);
         let mut awake: Vec<usize> = (0..pools.len()).collect();
         let start = Instant::now();
-        let (mut next_sweep, mut last_heard) = (start + SWEEP, start);
+        let sweep = load.deadline.map_or(SWEEP, |deadline| deadline / 20);
+        let (mut next_sweep, mut last_heard) = (start + sweep, start);
         let due = |call: u64, now: Instant| match load.pace {
             Pace::ClosedLoop { .. } => now,
             Pace::Schedule { per_second } => {
@@ -100,7 +102,9 @@ impl Generator {
                 pools[index].flush()?;
             }
             if results.calls() == calls && enough(calls, due(calls, now) - start) {
-                return Ok(results.finish(start.elapsed()));
+                // The wait for the last calls to expire would understate a schedule's rates.
+                let end = load.deadline.map_or_else(Instant::now, |_| due(calls, now));
+                return Ok(results.finish(end - start));
             }
 
             poller.wait(Some(wake), &mut ready)?;
@@ -122,7 +126,7 @@ impl Generator {
                     }
                 }
                 awake.extend(0..pools.len());
-                next_sweep = now + SWEEP;
+                next_sweep = now + sweep;
             }
         }
     }

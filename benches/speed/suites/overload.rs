@@ -40,8 +40,11 @@ async fn on_connections(lab: &Lab, connections: usize) -> Result<()> {
     ]
     .map(|(name, server)| from_envoy(name, &server, &callers(lab, false), connections));
     let top = lab.top_rates(&cases, lab.timing(3, 1)).await?;
-    let rates: Option<Vec<f64>> = top.iter().map(|row| row.median(RATE)).collect();
-    let rates = rates.context("a top rate is unknown")?;
+    let rate = |row: &Row| {
+        let rate = row.median(RATE).filter(|&rate| rate > 0.0);
+        rate.with_context(|| format!("{} answers nothing in time", row.name))
+    };
+    let rates = top.iter().map(rate).collect::<Result<Vec<_>>>()?;
 
     let mut recoveries = vec![Vec::new(); cases.len()];
     for _ in 0..timing.rounds {

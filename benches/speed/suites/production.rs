@@ -84,7 +84,7 @@ pub async fn production(lab: &Lab) -> Result<()> {
         .any(|row| row.median(EXACT).is_none_or(|percent| percent < 99.0))
     {
         println!("\n## The same at {} calls a second\n", number(LOW_RATE));
-        let low = paced(lab, &cases, |_| true, LOW_RATE, short).await?;
+        let low = paced(lab, &cases, |_| true, LOW_RATE, lab.timing(5, 1)).await?;
         Table::new(&low, &[P50, P99, EXACT, REDIS_CPU]).print();
         report_medians(&low, peers);
     }
