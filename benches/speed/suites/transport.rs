@@ -7,7 +7,7 @@ use crate::lab::{Case, Lab};
 use crate::launch::LEASE;
 use crate::load::{Load, Work, mutual_tls};
 use crate::support::Pki;
-use crate::table::{BUSIEST_NODE, RATE, REDIS_CPU, Row, SERVER_CPU, Table, Target};
+use crate::table::{BUSIEST_NODE, EXACT, RATE, REDIS_CPU, Row, SERVER_CPU, Table, Target};
 
 pub async fn apis(lab: &Lab) -> Result<()> {
     let server = lab.on_redis(lab.settings()).await?;
@@ -122,6 +122,6 @@ pub async fn cluster(lab: &Lab) -> Result<()> {
         cases.push(case.with_load(case.load.clone().per_second(20_000.0)));
     }
     let rows = lab.measure(&cases, lab.timing(3, 4)).await?;
-    Table::new(&rows, &[RATE, REDIS_CPU, BUSIEST_NODE]).print();
+    Table::new(&rows, &[EXACT, REDIS_CPU, BUSIEST_NODE]).print();
     Ok(())
 }
