@@ -56,19 +56,24 @@ impl Watched {
     }
 }
 
-/// Two replicas whose one limit is spent.
-async fn spent(edits: &[(&str, &str)]) -> (Watched, [Rategate; 2], Redis) {
+/// Two replicas whose one limit is spent, behind a filter with this timeout.
+async fn spent(timeout: &str) -> (Watched, [Rategate; 2], Redis) {
     let redis = Redis::start().await;
     let settings = Rategate::builder().rules(ONE_A_DAY).redis(&redis);
     let replicas = [settings.start().await, settings.start().await];
     assert!(replicas[0].grpc.allows("edge", &["route=site"]).await);
-    let envoy = Watched::start(replicas.each_ref().map(Rategate::grpc_port), edits).await;
+    let [from, to] = ["20s", timeout].map(|time| format!("edge\n              timeout: {time}"));
+    let envoy = Watched::start(
+        replicas.each_ref().map(Rategate::grpc_port),
+        &[(&from, &to)],
+    )
+    .await;
     (envoy, replicas, redis)
 }
 
 #[tokio::test]
 async fn killing_one_of_two_replicas_lets_nothing_through() {
-    let (envoy, [mut doomed, _other], _redis) = spent(&[]).await;
+    let (envoy, [mut doomed, _other], _redis) = spent("20s").await;
     assert_eq!(envoy.not_denied(2).await, 0);
     // It is stopped first, so that it dies with a call of every client in its hands.
     doomed.process.freeze();
@@ -82,11 +87,7 @@ async fn killing_one_of_two_replicas_lets_nothing_through() {
 
 #[tokio::test]
 async fn a_call_that_times_out_is_not_sent_again() {
-    let (envoy, [silent, _other], _redis) = spent(&[(
-        "edge\n              timeout: 20s",
-        "edge\n              timeout: 0.5s",
-    )])
-    .await;
+    let (envoy, [silent, _other], _redis) = spent("0.5s").await;
     silent.process.freeze();
     let statuses = [
         envoy.edge.status_of("/").await,
@@ -98,11 +99,7 @@ async fn a_call_that_times_out_is_not_sent_again() {
 
 #[tokio::test]
 async fn a_silent_replica_is_ejected_before_its_health_check_fails() {
-    let (envoy, [silent, _other], _redis) = spent(&[(
-        "edge\n              timeout: 20s",
-        "edge\n              timeout: 0.2s",
-    )])
-    .await;
+    let (envoy, [silent, _other], _redis) = spent("0.2s").await;
     silent.process.freeze();
     eventually("the other replica takes every call", async || {
         envoy.not_denied(4).await == 0
