@@ -36,6 +36,13 @@ pub struct Limiter {
     observers: Vec<Arc<dyn Observer>>,
 }
 
+/// How long a caller will wait in all, and how much of that has passed.
+#[derive(Clone, Copy)]
+pub struct Timeout {
+    pub total: Duration,
+    pub waited: Duration,
+}
+
 /// Why a call gets no decision.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unavailable {
@@ -72,15 +79,17 @@ impl Limiter {
         }))
     }
 
-    /// Decides a call and counts it. `timeout` is how long its caller will wait.
+    /// Decides a call and counts it.
     pub async fn decide<'a>(
         &'a self,
         rules: &'a RuleSet,
         call: &Call,
-        timeout: Option<Duration>,
+        timeout: Option<Timeout>,
     ) -> Result<Decision<'a>, Unavailable> {
         let started = Instant::now();
-        let wait = timeout.map(|timeout| timeout - (timeout / 4).min(MAX_MARGIN));
+        let wait = timeout.map(|Timeout { total, waited }| {
+            (total - (total / 4).min(MAX_MARGIN)).saturating_sub(waited)
+        });
         let deadline = wait.and_then(|wait| started.checked_add(wait));
         let decision = self.run(rules, call, Access::Write, deadline).await;
         let took = started.elapsed();

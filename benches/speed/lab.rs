@@ -33,6 +33,8 @@ pub struct Case {
     pub order: Order,
     /// What every call must be told.
     pub expected: Answer,
+    /// How long the load must run before a round to reach a steady state, if that is unusually long.
+    pub lead_in: Duration,
 }
 
 impl Case {
@@ -43,6 +45,7 @@ impl Case {
             load,
             order: Order::Uniform,
             expected: Answer::Allowed,
+            lead_in: Duration::ZERO,
         }
     }
 
@@ -186,7 +189,7 @@ impl Lab {
         let mut generator = case.connect()?;
         if case.load.deadline.is_some() {
             // Leases and caches have lapsed since this server's last turn.
-            generator.run(case.order, |_, time| time >= length / 2)?;
+            generator.run(case.order, |_, time| time >= case.lead_in.max(length / 2))?;
         }
         let before = Reading::take(&case.server).await?;
         let results = generator.run(case.order, |_, time| time >= length)?;

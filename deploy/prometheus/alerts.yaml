@@ -18,13 +18,21 @@ groups:
         annotations:
           summary: Over 1% of decisions take more than 15 ms. Envoy's default timeout is 20 ms.
 
+      - alert: RategateShedding
+        expr: >
+          sum by (job) (rate(rategate_overload_total{bound="deadline"}[2m])) / sum by (job) (rate(rategate_calls_total[2m])) > 0.001
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Calls are shed for lack of CPU, and Envoy lets those through unlimited. Add replicas.
+
       - alert: RategateOverloaded
         expr: >
-          sum by (job, bound) (rate(rategate_overload_total[5m])) > 0
+          sum by (job, bound) (rate(rategate_overload_total{bound!="deadline"}[5m])) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: Calls or connections are turned away at a bound. Add replicas.
+          summary: Calls or connections are turned away at a bound. The label names it.
 
       - alert: RategateRedisEvicting
         expr: >

@@ -20,7 +20,15 @@ tests:
       - {series: 'rategate_rules_rejected{job="ill"}', values: 1+0x15}
       - {series: 'rategate_redis_evicted_keys_total{job="well"}', values: 7+0x15}
       - {series: 'rategate_redis_evicted_keys_total{job="ill"}', values: 0+5x15}
+      - {series: 'rategate_overload_total{job="well", bound="deadline"}', values: 0+0.5x15}
+      - {series: 'rategate_overload_total{job="ill", bound="deadline"}', values: 0+2x15}
     alert_rule_test:
+      - alertname: RategateShedding
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: ill, severity: critical}
+            exp_annotations:
+              summary: Calls are shed for lack of CPU, and Envoy lets those through unlimited. Add replicas.
       - alertname: RategateDegraded
         eval_time: 12m
         exp_alerts:
@@ -38,7 +46,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: ill, severity: warning, bound: redis_queue}
             exp_annotations:
-              summary: Calls or connections are turned away at a bound. Add replicas.
+              summary: Calls or connections are turned away at a bound. The label names it.
       - alertname: RategateRedisEvicting
         eval_time: 12m
         exp_alerts:

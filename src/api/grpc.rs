@@ -6,18 +6,14 @@ mod framing;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use futures_util::stream;
 use hyper::body::Incoming;
 use prost::Message;
 use tonic::Status;
 use tonic::body::Body;
-use tonic::codec::{BufferSettings, EncodeBody};
 use tonic::codegen::{BoxFuture, Service, http};
-use tonic::metadata::GRPC_CONTENT_TYPE;
 use tonic::service::Routes;
 use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
-use tonic_prost::ProstEncoder;
 
 use self::decoder::Request;
 use self::framing::Encoding;
@@ -77,11 +73,11 @@ impl Grpc {
     ) -> Reply
     where
         In: Request,
-        Out: Message + Default + 'static,
+        Out: Message,
         Answer: Future<Output = Result<Out, Status>> + Send,
     {
         let api = self.api.clone();
-        let mut envelope = api.envelope(method, request.headers(), share);
+        let mut envelope = api.envelope(method, &request, share);
         let encoding = Encoding::of(request.headers());
         let body = request.into_body();
         Box::pin(async move {
@@ -89,7 +85,9 @@ impl Grpc {
                 Ok(message) => answer(api, message, envelope),
                 Err(status) => return Ok(api.refuse(status).into_http()),
             };
-            Ok(answered.await.map_or_else(Status::into_http, write))
+            Ok(answered
+                .await
+                .map_or_else(Status::into_http, |message| framing::write(&message)))
         })
     }
 }
@@ -99,7 +97,7 @@ impl Handler for Grpc {
     type Body = Body;
 
     fn handle(&self, request: http::Request<Incoming>, share: &mut Share) -> Reply {
-        let for_message = share.account().share();
+        let for_message = share.sibling();
         match request.uri().path().strip_prefix('/') {
             Some(ENVOY_METHOD) => self.unary(ENVOY_METHOD, request, for_message, Api::answer_envoy),
             Some(BACKEND_METHOD) => {
@@ -114,16 +112,4 @@ impl Handler for Grpc {
             },
         }
     }
-}
-
-fn write<Out: Message + Default + 'static>(message: Out) -> http::Response<Body> {
-    // tonic's default is 8 KiB for every call. The buffer grows as needed.
-    let buffers = BufferSettings::new(256, 32 * 1024);
-    let (encoder, messages) = (ProstEncoder::new(buffers), stream::iter([Ok(message)]));
-    let body = EncodeBody::new_server(encoder, messages, None, Default::default(), None);
-    let mut response = http::Response::new(Body::new(body));
-    response
-        .headers_mut()
-        .insert(http::header::CONTENT_TYPE, GRPC_CONTENT_TYPE);
-    response
 }

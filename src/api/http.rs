@@ -108,7 +108,7 @@ async fn read<T>(
 ) -> Result<(T, Envelope), Status> {
     let account = request.extensions().get::<Account>();
     let account = account.ok_or_else(|| Status::internal("the connection has no account"))?;
-    let mut envelope = api.envelope(operation, request.headers(), account.share());
+    let mut envelope = api.envelope(operation, &request, account.share());
     let check = |bytes: &[u8]| match bytes.len() {
         ..=MAX_MESSAGE_BYTES => Ok(()),
         _ => Err(Status::out_of_range(format!(

@@ -1,16 +1,16 @@
 //! What every decision API does around the limiter: the deadline, the span, and errors.
 
-use std::time::Duration;
-
-use hyper::HeaderMap;
+use hyper::Request;
+use hyper::header::HeaderName;
 use tonic::Status;
 
 use super::headers::Headers;
 use super::trace::{self, Span, Tracer};
 use crate::engine::{BadCall, Call, Decision};
-use crate::limiter::{Limiter, Unavailable};
-use crate::net::{OverBudget, Share};
+use crate::limiter::{Limiter, Timeout, Unavailable};
+use crate::net::{OverBudget, Share, Waited, grpc_timeout};
 
+static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 /// What a descriptor takes up besides its entries, with the verdict and the charge of one rule.
 const DESCRIPTOR_BYTES: usize = 384;
 
@@ -37,20 +37,25 @@ pub struct EnvoyOptions {
 /// What a call's HTTP headers say, and the memory that its message holds.
 pub(super) struct Envelope {
     pub share: Share,
-    timeout: Option<Duration>,
+    timeout: Option<Timeout>,
     span: Option<Span>,
 }
 
 impl Api {
-    pub(super) fn envelope(
+    pub(super) fn envelope<B>(
         &self,
         operation: &'static str,
-        headers: &HeaderMap,
+        request: &Request<B>,
         share: Share,
     ) -> Envelope {
+        let headers = request.headers();
+        let timeout = headers
+            .get(&GRPC_TIMEOUT)
+            .and_then(|value| grpc_timeout(value.as_bytes()));
+        let Waited(waited) = request.extensions().get().copied().unwrap_or_default();
         Envelope {
             share,
-            timeout: timeout(headers),
+            timeout: timeout.map(|total| Timeout { total, waited }),
             span: self
                 .tracer
                 .as_ref()
@@ -110,20 +115,4 @@ impl From<OverBudget> for Status {
     fn from(error: OverBudget) -> Self {
         Self::resource_exhausted(error.to_string())
     }
-}
-
-/// tonic keeps its own reading of `grpc-timeout` private.
-fn timeout(headers: &HeaderMap) -> Option<Duration> {
-    let text = headers.get("grpc-timeout")?.to_str().ok()?;
-    let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
-    let count = u64::from(count.parse::<u32>().ok()?);
-    Some(match unit {
-        "H" => Duration::from_secs(count * 3_600),
-        "M" => Duration::from_secs(count * 60),
-        "S" => Duration::from_secs(count),
-        "m" => Duration::from_millis(count),
-        "u" => Duration::from_micros(count),
-        "n" => Duration::from_nanos(count),
-        _ => return None,
-    })
 }

@@ -17,31 +17,28 @@ pub struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     pub fn new(rules: &'a RuleSet, policy: &'a Policy, call: &Call) -> Self {
+        // A lone descriptor often meets a rule for its caller and one or two for all callers.
+        let room = call.descriptors.len().max(3);
         let mut plan = Self {
-            verdicts: Vec::with_capacity(call.descriptors.len()),
-            charges: Vec::with_capacity(call.descriptors.len()),
+            verdicts: Vec::with_capacity(room),
+            charges: Vec::with_capacity(room),
             policy,
             exceeded: None,
         };
-        if let Err(bound) = plan.add_all(rules, policy, call) {
+        if let Err(bound) = plan.add_all(rules, call) {
             plan.deny_for(bound, call);
         }
         plan
     }
 
-    fn add_all(
-        &mut self,
-        rules: &'a RuleSet,
-        policy: &'a Policy,
-        call: &Call,
-    ) -> Result<(), CallBound> {
+    fn add_all(&mut self, rules: &'a RuleSet, call: &Call) -> Result<(), CallBound> {
         let route_and_key = call.route_and_key_entries();
         if route_and_key.is_some_and(|entries| entries[1].value.is_empty()) {
-            return Ok(self.add_for_empty_key(rules, policy, call)?);
+            return Ok(self.add_for_empty_key(rules, call)?);
         }
 
-        self.add_matching(rules, policy, call)?;
-        if let (Some(entries), Some(default)) = (route_and_key, &policy.default_limit)
+        self.add_matching(rules, call)?;
+        if let (Some(entries), Some(default)) = (route_and_key, &self.policy.default_limit)
             && self.verdicts.iter().all(|v| v.rule.role == Role::Shadow)
         {
             self.add(call, 0, Applying::alone(default), entries);
@@ -67,15 +64,10 @@ impl<'a> Plan<'a> {
     }
 
     /// `--on-empty-key` decides in place of the limits, but lifts no block.
-    fn add_for_empty_key(
-        &mut self,
-        rules: &'a RuleSet,
-        policy: &'a Policy,
-        call: &Call,
-    ) -> Result<(), OverBudget> {
-        let rule = &policy.empty_key;
+    fn add_for_empty_key(&mut self, rules: &'a RuleSet, call: &Call) -> Result<(), OverBudget> {
+        let rule = &self.policy.empty_key;
         if rule.effect == Effect::Unlimited {
-            self.add_matching(rules, policy, call)?;
+            self.add_matching(rules, call)?;
             self.verdicts.retain(|v| v.decided_by == DecidedBy::Block);
             self.charges.clear();
         }
@@ -86,12 +78,7 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
-    fn add_matching(
-        &mut self,
-        rules: &'a RuleSet,
-        policy: &'a Policy,
-        call: &Call,
-    ) -> Result<(), OverBudget> {
+    fn add_matching(&mut self, rules: &'a RuleSet, call: &Call) -> Result<(), OverBudget> {
         let budget = &mut WorkBudget::for_call(call.size());
         let matcher = rules.matchers().get(&call.domain);
         let by_matcher = matcher.map(|matcher| matcher.find(&call.descriptors, budget));
@@ -105,8 +92,8 @@ impl<'a> Plan<'a> {
             if let Some(effect) = *limit {
                 // The caller's limit takes the place of the rules, but lifts no block.
                 applying.retain(|found| is_block(found));
-                if policy.limits_unknown_domains || rules.has_domain(&call.domain) {
-                    let callers_limit = Applying::alone(&policy.callers_limit);
+                if self.policy.limits_unknown_domains || rules.has_domain(&call.domain) {
+                    let callers_limit = Applying::alone(&self.policy.callers_limit);
                     further.get_or_insert(Applying {
                         effect,
                         ..callers_limit

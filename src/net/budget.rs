@@ -146,13 +146,6 @@ impl Account {
             since: self.0.epoch.elapsed().as_micros() as u64,
         }
     }
-
-    /// A share for memory that is in use already, and so cannot be refused.
-    pub(super) fn hold(&self, bytes: usize) -> Share {
-        let mut share = self.share();
-        share.add(bytes);
-        share
-    }
 }
 
 impl Drop for Slot {
@@ -166,6 +159,21 @@ impl Drop for Slot {
 impl Share {
     pub fn account(&self) -> &Account {
         &self.account
+    }
+
+    /// An empty share of the same age, which saves reading the clock.
+    pub fn sibling(&self) -> Self {
+        Self {
+            account: self.account.clone(),
+            bytes: 0,
+            since: self.since,
+        }
+    }
+
+    /// Adds memory that is in use already, and so cannot be refused.
+    pub(super) fn holding(mut self, bytes: usize) -> Self {
+        self.add(bytes);
+        self
     }
 
     /// On an error the call must be refused, and the share dropped.

@@ -3,12 +3,13 @@
 use std::error::Error;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use hyper::body::{Body, Incoming};
 use hyper::service::Service;
 use hyper::{Request, Response};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -16,10 +17,11 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::budget::{Budget, OverBudget};
+use super::intake::Intake;
 use super::listener::{Accepted, Listener};
 use super::metered::{Handler, Metered};
-use super::throttle::ReadThrottle;
 use super::tls::Tls;
+use super::turns::Turns;
 use super::write_timeout::WriteTimeout;
 
 /// As many as Envoy puts on one connection.
@@ -102,9 +104,14 @@ impl Connections {
 
     /// Serves `router` on the current thread.
     pub fn serve_here(&self, listener: Listener, router: axum::Router, tls: Option<Tls>) {
-        let budget = Budget::new(OPERATOR_BUDGET_BYTES);
+        let (budget, turns) = (Budget::new(OPERATOR_BUDGET_BYTES), Turns::start());
         self.accept(listener, tls, move |connection| {
-            tokio::spawn(connection.serve(router.clone(), Protocol::Any, budget.clone()));
+            tokio::spawn(connection.serve(
+                router.clone(),
+                Protocol::Any,
+                budget.clone(),
+                turns.clone(),
+            ));
         });
     }
 
@@ -144,7 +151,13 @@ where
 type Served = Result<(), Box<dyn Error + Send + Sync>>;
 
 impl Connection {
-    pub async fn serve(self, handler: impl Handler, protocol: Protocol, budget: Budget) {
+    pub async fn serve(
+        self,
+        handler: impl Handler,
+        protocol: Protocol,
+        budget: Budget,
+        turns: Turns,
+    ) {
         let (account, evicted) = budget.open();
         let closing = self.closing.clone();
         let retire = async {
@@ -152,12 +165,29 @@ impl Connection {
         };
         let served = async {
             let stream = WriteTimeout::new(self.socket.register()?, account.clone());
-            let service = Metered { handler, account };
+            let waited = Arc::<AtomicU64>::default();
+            let service = Metered {
+                handler,
+                account,
+                waited: waited.clone(),
+            };
             let Some(tls) = &self.tls else {
-                return serve_http(stream, service, protocol, retire).await;
+                return serve_http(
+                    Intake::new(stream, turns, waited),
+                    service,
+                    protocol,
+                    retire,
+                )
+                .await;
             };
             let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??;
-            serve_http(stream, service, protocol, retire).await
+            serve_http(
+                Intake::new(stream, turns, waited),
+                service,
+                protocol,
+                retire,
+            )
+            .await
         };
         let served = tokio::select! {
             biased;
@@ -177,8 +207,7 @@ async fn serve_http(
     protocol: Protocol,
     retire: impl Future<Output = ()>,
 ) -> Served {
-    let throttle = ReadThrottle::default();
-    let mut http = auto::Builder::new(throttle.clone());
+    let mut http = auto::Builder::new(TokioExecutor::new());
     http.http1()
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_TIMEOUT)
@@ -192,11 +221,11 @@ async fn serve_http(
         http.http2().auto_date_header(false);
         http = http.http2_only();
     }
-    let mut connection = pin!(http.serve_connection(TokioIo::new(throttle.wrap(stream)), service));
+    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
     tokio::select! {
         biased;
-        served = throttle.drive(connection.as_mut()) => return served,
+        served = connection.as_mut() => return served,
         () = retire => connection.as_mut().graceful_shutdown(),
     }
-    timeout(CLOSING_GRACE, throttle.drive(connection)).await?
+    timeout(CLOSING_GRACE, connection).await?
 }

@@ -3,7 +3,10 @@
 use std::convert::Infallible;
 use std::error::Error;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use hyper::body::{Body, Buf, Bytes, Frame, Incoming, SizeHint};
 use hyper::service::Service;
@@ -11,6 +14,7 @@ use hyper::{Request, Response};
 use hyper_util::service::{TowerToHyperService, TowerToHyperServiceFuture};
 
 use super::budget::{Account, Share};
+use super::deadline::Waited;
 
 /// What a call with the usual headers takes up besides its message: its stream and its task.
 const CALL_BYTES: usize = 2560;
@@ -43,6 +47,8 @@ impl Handler for axum::Router {
 pub(super) struct Metered<H> {
     pub handler: H,
     pub account: Account,
+    /// In microseconds, as the connection's intake sets it.
+    pub waited: Arc<AtomicU64>,
 }
 
 impl<H: Handler> Service<Request<Incoming>> for Metered<H> {
@@ -50,12 +56,17 @@ impl<H: Handler> Service<Request<Incoming>> for Metered<H> {
     type Error = Infallible;
     type Future = MeteredReply<H::Reply>;
 
-    fn call(&self, request: Request<Incoming>) -> Self::Future {
+    fn call(&self, mut request: Request<Incoming>) -> Self::Future {
+        if let micros @ 1.. = self.waited.load(Relaxed) {
+            request
+                .extensions_mut()
+                .insert(Waited(Duration::from_micros(micros)));
+        }
         let headers = request.headers().iter();
         let headers = headers.map(|(name, value)| HEADER_BYTES + name.as_str().len() + value.len());
         let target = request.uri().path_and_query();
         let head = headers.sum::<usize>() + target.map_or(0, |target| target.as_str().len());
-        let mut call = self.account.hold(head.max(CALL_BYTES));
+        let mut call = self.account.share().holding(head.max(CALL_BYTES));
         MeteredReply {
             reply: self.handler.handle(request, &mut call),
             call: Some(call),
@@ -111,7 +122,7 @@ impl<B: Body<Data = Bytes> + Unpin> Body for MeteredAnswer<B> {
             Some(rest) => Frame::data(rest),
             None => match ready!(Pin::new(&mut self.body).poll_frame(context)?) {
                 Some(frame) => frame.map_data(|bytes| Piece {
-                    _share: Some(self.call.account().hold(ANSWER_BYTES + bytes.len())),
+                    _share: Some(self.call.sibling().holding(ANSWER_BYTES + bytes.len())),
                     bytes,
                 }),
                 None => return Poll::Ready(None),

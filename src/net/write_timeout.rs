@@ -59,7 +59,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for WriteTimeout<S> {
         }
         let (timer, _) = this.blocked.get_or_insert_with(|| {
             let timer = Box::pin(sleep(WRITE_TIMEOUT));
-            (timer, this.account.hold(BLOCKED_BYTES))
+            (timer, this.account.share().holding(BLOCKED_BYTES))
         });
         ready!(timer.as_mut().poll(context));
         metrics::counter!("rategate_overload_total", "bound" => "write_timeout").increment(1);

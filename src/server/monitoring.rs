@@ -204,6 +204,7 @@ fn describe() {
         counter!("rategate_overload_total", "bound" => bound.label()).absolute(0);
     }
     counter!("rategate_overload_total", "bound" => "connections").absolute(0);
+    counter!("rategate_overload_total", "bound" => "deadline").absolute(0);
     counter!("rategate_overload_total", "bound" => "write_timeout").absolute(0);
     counter!("rategate_overload_total", "bound" => "redis_queue").absolute(0);
     counter!("rategate_overload_total", "bound" => "memory").absolute(0);

@@ -6,10 +6,6 @@ use tokio::runtime::{Builder, Handle};
 
 use crate::source::give_way_to_decisions;
 
-/// Handling few sockets at a time keeps groups of calls small when there are many connections, as
-/// the read throttle does within one connection.
-const SOCKETS_PER_TICK: usize = 8;
-
 /// A thread that died would leave its connections unanswered while the probes pass.
 pub fn abort_on_panic() {
     let report = std::panic::take_hook();
@@ -29,10 +25,7 @@ pub fn for_slow_work(name: &str) -> io::Result<Handle> {
 }
 
 fn start(name: String, prepare: fn()) -> io::Result<Handle> {
-    let runtime = Builder::new_current_thread()
-        .max_io_events_per_tick(SOCKETS_PER_TICK)
-        .enable_all()
-        .build()?;
+    let runtime = Builder::new_current_thread().enable_all().build()?;
     let handle = runtime.handle().clone();
     std::thread::Builder::new().name(name).spawn(move || {
         prepare();

@@ -11,7 +11,7 @@ use super::parts::Server;
 use super::threads;
 use crate::api::grpc::Grpc;
 use crate::api::{Api, Tracer, http};
-use crate::net::{Budget, Connection, Connections, Handler, Listener, Protocol, Tls};
+use crate::net::{Budget, Connection, Connections, Handler, Listener, Protocol, Tls, Turns};
 
 /// The memory that one worker's calls may hold.
 const BUDGET_BYTES: usize = 64 * 1024 * 1024;
@@ -31,6 +31,7 @@ struct Worker {
     grpc: Grpc,
     http: axum::Router,
     budget: Budget,
+    turns: Turns,
     /// Each of the worker's connections holds a clone, so the reference count says how many it has.
     load: Arc<()>,
 }
@@ -89,6 +90,7 @@ impl Worker {
             grpc: Grpc::new(api, server.readiness.grpc_health()),
             http: router,
             budget: Budget::new(BUDGET_BYTES),
+            turns: Turns::start(),
             load: Arc::default(),
         })
     }
@@ -101,9 +103,9 @@ impl Worker {
     }
 
     fn spawn(&self, connection: Connection, handler: impl Handler, protocol: Protocol) {
-        let (budget, load) = (self.budget.clone(), self.load.clone());
+        let (budget, turns, load) = (self.budget.clone(), self.turns.clone(), self.load.clone());
         self.runtime.spawn(async move {
-            connection.serve(handler, protocol, budget).await;
+            connection.serve(handler, protocol, budget, turns).await;
             drop(load);
         });
     }

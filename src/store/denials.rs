@@ -38,9 +38,9 @@ struct State {
 
 struct Flood {
     usage: Usage,
-    /// The remote time of `usage`, and a local time that is no later.
+    /// The remote time of `usage`, and a local time that is no later if one is known.
     read_at: Micros,
-    asked_at: Moment,
+    asked_at: Option<Moment>,
     /// Whether the bucket was still spent when `usage` arrived. One that gains a token in every
     /// round trip never is, and waiting for its usage would only add a second trip.
     is_worth_waiting_for: bool,
@@ -74,6 +74,16 @@ impl<S: Store> DenialCache<S> {
             state,
         }
     }
+
+    /// Also gives the time, but the clock is read only during a flood.
+    fn look_up(&self, charges: &[Charge]) -> (Lookup, Option<Moment>) {
+        let state = &mut *self.state.lock();
+        let now = (!state.floods.is_empty()).then(Moment::now);
+        (
+            now.map_or(Lookup::Ask, |now| state.look_up(charges, now)),
+            now,
+        )
+    }
 }
 
 impl<S: Store> Store for DenialCache<S> {
@@ -83,27 +93,23 @@ impl<S: Store> Store for DenialCache<S> {
         access: Access,
         deadline: Option<Instant>,
     ) -> Vec<Answer> {
-        let mut asked_at = Moment::now();
-        let mut lookup = match access {
-            Access::Write => self.state.lock().look_up(charges, asked_at),
-            Access::DryRun => Lookup::Ask,
-        };
+        if access == Access::DryRun || !self.is_on {
+            return self.remote.charge(charges, access, deadline).await;
+        }
+        let (mut lookup, mut asked_at) = self.look_up(charges);
         if let Lookup::Wait(refresh) = &mut lookup {
-            let latest = deadline.map_or(asked_at + MEMORY, Moment::from_std);
+            let latest = deadline.map_or_else(|| Moment::now() + MEMORY, Moment::from_std);
             // Boxed, so that the usual call's future stays small.
             let _ = Box::pin(timeout_at(latest, refresh.changed())).await;
-            asked_at = Moment::now();
-            lookup = self.state.lock().look_up(charges, asked_at);
+            (lookup, asked_at) = self.look_up(charges);
         }
         if let Lookup::Denied(answers) = lookup {
             return answers;
         }
         let answers = self.remote.charge(charges, access, deadline).await;
-        if access == Access::Write && self.is_on {
-            let state = &mut *self.state.lock();
-            for (charge, answer) in charges.iter().zip(&answers) {
-                state.learn(charge, answer, asked_at);
-            }
+        let state = &mut *self.state.lock();
+        for (charge, answer) in charges.iter().zip(&answers) {
+            state.learn(charge, answer, asked_at);
         }
         // The calls that waited for this one go on when `lookup` is dropped.
         answers
@@ -112,9 +118,6 @@ impl<S: Store> Store for DenialCache<S> {
 
 impl State {
     fn look_up(&mut self, charges: &[Charge], now: Moment) -> Lookup {
-        if self.floods.is_empty() {
-            return Lookup::Ask;
-        }
         self.end_interval_if_due(now);
         // Refunds and overdrafts must reach the store even if the call is denied.
         if charges.iter().any(Charge::is_unconditional) {
@@ -147,7 +150,7 @@ impl State {
         Lookup::Ask
     }
 
-    fn learn(&mut self, charge: &Charge, answer: &Answer, asked_at: Moment) {
+    fn learn(&mut self, charge: &Charge, answer: &Answer, asked_at: Option<Moment>) {
         let Some(outcome) = answer.counted() else {
             // Calls must not queue behind each other for a store that is not answering.
             if let Some(flood) = self.floods.get_mut(&charge.bucket) {
@@ -194,7 +197,7 @@ impl State {
 impl Flood {
     /// The charge's outcome, if the remembered usage is fresh and denies it.
     fn denial(&self, charge: &Charge, now: Moment) -> Option<Outcome> {
-        let age = now - self.asked_at;
+        let age = now - self.asked_at?;
         let remote_now = self.read_at + age.as_micros() as Micros;
         let outcome =
             (age < MEMORY && can_deny(charge)).then(|| charge.try_on(self.usage, remote_now));

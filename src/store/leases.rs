@@ -65,7 +65,7 @@ impl<S: Store> Inner<S> {
     fn reserve<'a>(self: &'a Arc<Self>, charges: &'a [Charge]) -> Reservations<'a> {
         let now = Moment::now();
         let reserve = |at: usize| {
-            let charge = Some(&charges[at]).filter(|_| is_leased(charges, at))?;
+            let charge = is_leased(charges, at).then_some(&charges[at])?;
             let (reserved, renewal) = self.leases.with_new(charge, now, |lessee| {
                 let reserved = lessee.reserve(charge, now)?;
                 Some((reserved, lessee.start_renewal(charge, now)))

@@ -285,3 +285,32 @@ async fn distinct_keys_and_ten_times_the_usual_load_leave_memory_flat() {
         assert_eq!(server.metrics().await.value("rategate_degraded_total"), 0.0);
     }
 }
+
+#[tokio::test]
+async fn calls_that_were_given_up_during_a_stall_are_shed_and_counted() {
+    let server = Rategate::builder()
+        .args(["--default-limit", "1000/1y"])
+        .start()
+        .await;
+    server.grpc.check("orders", "ann").await;
+    server.process.freeze();
+    let hurried = |_| {
+        let mut request = tonic::Request::new(call("orders", "ann"));
+        request.set_timeout(Duration::from_millis(300));
+        server.grpc.send(request)
+    };
+    assert!(
+        join_all((0..100).map(hurried))
+            .await
+            .iter()
+            .all(Result::is_err)
+    );
+    // The resets are sent while this waits.
+    let patient = server.grpc.check("orders", "ann");
+    let thaw = async {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        server.process.thaw();
+    };
+    assert_eq!(tokio::join!(patient, thaw).0.remaining, 998);
+    assert_eq!(overloads(&server, "deadline").await, 100.0);
+}

@@ -48,6 +48,8 @@ pub async fn production(lab: &Lab) -> Result<()> {
         ));
     }
     let top = lab.top_rates(&cases, short).await?;
+    // A caller who calls every few seconds gets a lease only after some of them.
+    cases[LEASED].lead_in = lab.options.seconds * 20;
     let keeps_up = |at: usize| top[at].median(RATE) >= Some(STEADY_RATE);
     let steady = paced(lab, &cases, keeps_up, STEADY_RATE, long).await?;
     Table::new(&top, &[RATE])
@@ -84,6 +86,7 @@ pub async fn production(lab: &Lab) -> Result<()> {
         .any(|row| row.median(EXACT).is_none_or(|percent| percent < 99.0))
     {
         println!("\n## The same at {} calls a second\n", number(LOW_RATE));
+        cases[LEASED].lead_in = Duration::ZERO;
         let low = paced(lab, &cases, |_| true, LOW_RATE, lab.timing(5, 1)).await?;
         Table::new(&low, &[P50, P99, EXACT, REDIS_CPU]).print();
         report_medians(&low, peers);

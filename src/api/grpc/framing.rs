@@ -1,14 +1,17 @@
-//! Reads a call's one message, which may be compressed. tonic would set aside the length that a
-//! caller claims, and inflate in one go, both unseen by the budget.
+//! Reads a call's one message, which may be compressed, and writes its answer. tonic would set aside
+//! the length that a caller claims, and inflate in one go, both unseen by the budget.
 
 use std::io::Write;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
 use flate2::write::GzDecoder;
-use hyper::HeaderMap;
-use hyper::body::Incoming;
-use hyper::header::HeaderName;
+use hyper::body::{Body, Bytes, Frame, Incoming};
+use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue};
+use hyper::{HeaderMap, Response};
+use prost::Message;
 use tonic::Status;
-use tonic::metadata::MetadataValue;
+use tonic::metadata::{GRPC_CONTENT_TYPE, MetadataValue};
 
 use super::decoder::{Request, decode_request};
 use crate::api::body::{self, MAX_MESSAGE_BYTES};
@@ -73,6 +76,49 @@ pub(super) async fn read<In: Request>(
         _ => Err(Status::invalid_argument(
             "the flag for compression must be 0 or 1",
         )),
+    }
+}
+
+pub(super) fn write(message: &impl Message) -> Response<tonic::body::Body> {
+    let length = message.encoded_len();
+    let mut bytes = Vec::with_capacity(PREFIX_BYTES + length);
+    bytes.push(0);
+    bytes.extend((length as u32).to_be_bytes());
+    message.encode_raw(&mut bytes);
+    let mut response = Response::new(tonic::body::Body::new(Answer::Message(bytes.into())));
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
+    response
+}
+
+/// What is still to be sent of a successful answer.
+enum Answer {
+    Message(Bytes),
+    Trailers,
+    Nothing,
+}
+
+impl Body for Answer {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        _: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        Poll::Ready(match std::mem::replace(&mut *self, Self::Nothing) {
+            Self::Message(bytes) => {
+                *self = Self::Trailers;
+                Some(Ok(Frame::data(bytes)))
+            }
+            Self::Trailers => {
+                let mut trailers = HeaderMap::with_capacity(1);
+                trailers.insert(Status::GRPC_STATUS, const { HeaderValue::from_static("0") });
+                Some(Ok(Frame::trailers(trailers)))
+            }
+            Self::Nothing => None,
+        })
     }
 }
 

@@ -43,7 +43,16 @@ impl Bucket {
     }
 
     /// The bucket as of `now`. The tokens of a lease that has ended count as spent at its end.
-    pub fn advance(mut self, limit: &Limit, now: Micros) -> Self {
+    #[inline]
+    pub fn advance(self, limit: &Limit, now: Micros) -> Self {
+        match self.leased_tokens() {
+            0 => limit.advance(self.usage, now).into(),
+            _ => self.advance_leased(limit, now),
+        }
+    }
+
+    #[cold]
+    fn advance_leased(mut self, limit: &Limit, now: Micros) -> Self {
         while let leased @ 1.. = self.leased_tokens() {
             let [first, second] = self.leased.map(|group| Leased {
                 ends_at: group.ends_at.min(now + LATEST_END),

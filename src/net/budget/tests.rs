@@ -14,9 +14,9 @@ async fn a_stalled_connection_is_closed_for_a_busy_one_that_holds_more() {
     let budget = Budget::new(1000);
     let [(stalled, stalled_closed), (busy, busy_closed)] = [budget.open(), budget.open()];
     let (idle, idle_closed) = budget.open();
-    let _watch = idle.hold(10);
+    let _watch = idle.share().holding(10);
     advance(Duration::from_secs(3600)).await;
-    let _stalled = stalled.hold(400);
+    let _stalled = stalled.share().holding(400);
     advance(Duration::from_secs(1)).await;
     assert_eq!(busy.share().grow(700), Ok(()));
     assert_eq!(stalled.share().grow(1), Err(OverBudget));
@@ -28,11 +28,11 @@ async fn the_heaviest_connection_is_refused_and_closed_only_if_it_goes_on_growin
     let budget = Budget::new(1000);
     let (account, closed) = budget.open();
     let mut closed = std::pin::pin!(closed);
-    let _held = account.hold(1000);
+    let _held = account.share().holding(1000);
     assert_eq!(account.share().grow(100), Err(OverBudget));
-    let _refusals = account.hold(125);
+    let _refusals = account.share().holding(125);
     assert!(!is_closed(&mut closed));
-    let _more = account.hold(1);
+    let _more = account.share().holding(1);
     assert!(is_closed(closed));
 }
 
@@ -42,7 +42,7 @@ async fn no_more_connections_are_closed_than_make_room_and_all_comes_back() {
     let (accounts, closed): (Vec<_>, Vec<_>) = (0..15).map(|_| budget.open()).unzip();
     let mut shares = Vec::new();
     for account in accounts {
-        shares.push(account.hold(100));
+        shares.push(account.share().holding(100));
         advance(Duration::from_millis(1)).await;
     }
     let closed: Vec<_> = closed.into_iter().map(is_closed).collect();
