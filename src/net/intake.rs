@@ -222,7 +222,6 @@ mod tests {
         let mut server = server::conn::http2::Builder::new(TokioExecutor::new());
         server
             .max_concurrent_streams(None)
-            .max_local_error_reset_streams(None)
             .initial_connection_window_size(65_535);
         tokio::spawn(server.serve_connection(TokioIo::new(intake), echo));
         let handshake = client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(theirs));

@@ -3,6 +3,9 @@
 //! Once h2 has seen a call, refusing it costs nearly as much as deciding it, so a flood would leave
 //! time for neither. A call is therefore shed as frames, before h2, for a hundredth of that cost.
 
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+
 use foldhash::HashSet;
 
 use super::backlog::Backlog;
@@ -20,6 +23,8 @@ const BYTES_A_TURN: usize = 16 * 1024;
 /// whose timeout is this short.
 const HURRIED: Micros = 1_000_000;
 const FAR_AHEAD_BYTES: usize = 256 * 1024;
+/// As many as a connection may have streams. h2 takes older ones for closed, and copes with their frames.
+const MAX_RUNS: usize = 1024;
 const MAX_ADDITIONS_BYTES: usize = 2048;
 /// Refusals share a write with the next answer, unless they and their credit come to this much.
 const MAX_HELD_BYTES: usize = 16 * 1024;
@@ -34,10 +39,9 @@ pub(super) struct Shedder {
     waiting_calls: usize,
     /// The calls in the backlog that their caller has reset.
     abandoned: HashSet<u32>,
-    /// The streams after `last_passed`, up to `last_seen`, were shed. h2 must not hear of them. It
-    /// takes earlier ones for closed, and copes with their frames.
-    last_passed: u32,
     last_seen: u32,
+    /// The latest runs of streams that were shed, whose later frames h2 must not see either.
+    shed: VecDeque<RangeInclusive<u32>>,
     /// What the shed calls added to the table of headers, which h2 has yet to be told.
     additions: Vec<u8>,
     overload: Overload,
@@ -117,7 +121,7 @@ impl Shedder {
                 self.abandoned.remove(&frame.stream);
             }
             let length = frame.length();
-            if !(self.last_passed + 1..=self.last_seen).contains(&frame.stream) {
+            if self.protocol == Protocol::Opaque || !self.was_shed(frame.stream) {
                 passed.extend(&backlog.bytes[..length]);
             } else if frame.kind == DATA {
                 self.credit = self.credit.saturating_add(frame.payload.len() as u32);
@@ -181,11 +185,17 @@ impl Shedder {
             .is_some_and(|timeout| self.overload.sheds(timeout, waited, has_replacements, now));
         let can_shed = !block.resizes_table && self.scanner.additions.len() <= MAX_ADDITIONS_BYTES;
         let sheds = can_shed && (is_abandoned || is_late);
-        if !sheds || self.additions.len() > MAX_ADDITIONS_BYTES {
+        if self.additions.len() > if sheds { MAX_ADDITIONS_BYTES } else { 0 } {
             self.pass_additions(passed);
         }
-        self.last_seen = headers.stream;
+        let previous = std::mem::replace(&mut self.last_seen, headers.stream);
         if sheds {
+            let run = self.shed.pop_back_if(|run| *run.end() == previous);
+            if self.shed.len() == MAX_RUNS {
+                self.shed.pop_front();
+            }
+            self.shed
+                .push_back(run.map_or(headers.stream, |run| *run.start())..=headers.stream);
             self.additions.append(&mut self.scanner.additions);
             if !is_abandoned {
                 write_frame(
@@ -198,7 +208,6 @@ impl Shedder {
             }
             turn.shed += u64::from(block.timeout.is_some());
         } else {
-            self.last_passed = headers.stream;
             turn.passed += 1;
             if block.timeout.is_some_and(|timeout| waited > timeout / 16) {
                 turn.waited = turn.waited.max(waited);
@@ -209,25 +218,31 @@ impl Shedder {
     /// Gives h2 the additions as the headers of the last shed call. They start with `:method` twice,
     /// so h2 updates its table, finds them malformed, and resets that stream without running a call.
     fn pass_additions(&mut self, passed: &mut Vec<u8>) {
-        if !self.additions.is_empty() {
-            self.additions.splice(..0, [0x82, 0x82]);
-            write_frame(
-                passed,
-                HEADERS,
-                END_STREAM | END_HEADERS,
-                self.last_seen,
-                &self.additions,
-            );
-            self.additions.clear();
-            self.last_passed = self.last_seen;
-        }
+        self.additions.splice(..0, [0x82, 0x82]);
+        write_frame(
+            passed,
+            HEADERS,
+            END_STREAM | END_HEADERS,
+            self.last_seen,
+            &self.additions,
+        );
+        self.additions.clear();
+    }
+
+    fn was_shed(&self, stream: u32) -> bool {
+        let at = || self.shed.partition_point(|run| *run.end() < stream);
+        self.shed
+            .back()
+            .is_some_and(|newest| stream <= *newest.end() && self.shed[at()].contains(&stream))
     }
 
     /// Leaves all further frames to h2, which knows what is wrong with them, if anything.
     fn stop_following(&mut self, passed: &mut Vec<u8>) {
-        self.pass_additions(passed);
-        (self.protocol, self.last_passed, self.is_hurried) =
-            (Protocol::Opaque, self.last_seen, false);
+        // This also tells h2 that the shed streams are closed, and not yet to come.
+        if self.was_shed(self.last_seen) {
+            self.pass_additions(passed);
+        }
+        (self.protocol, self.is_hurried) = (Protocol::Opaque, false);
     }
 }
 

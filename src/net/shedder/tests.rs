@@ -63,7 +63,7 @@ fn a_stall_sheds_only_what_its_callers_have_given_up() {
     let mut connection = Connection::new();
     let bytes = [call(1, "20m"), call(3, "20m"), reset(1, 8)].concat();
     let passed = connection.turn(&bytes, [0, 0, 300]);
-    assert_eq!(passed, [call(3, "20m"), reset(1, 8)].concat());
+    assert_eq!(passed, call(3, "20m"));
     let mut credit = Vec::new();
     write_frame(&mut credit, WINDOW_UPDATE, 0, 0, &10_u32.to_be_bytes());
     assert_eq!(connection.refusals(), credit);
