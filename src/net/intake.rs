@@ -36,6 +36,8 @@ pub(super) struct Intake<S> {
     is_between_frames: bool,
     /// The latest turn passed calls, so hyper will soon write.
     expects_answers: bool,
+    /// hyper has written what the client has yet to take.
+    is_unflushed: bool,
     stalled_reader: Option<Waker>,
 }
 
@@ -55,6 +57,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Intake<S> {
             unsent: Vec::new(),
             is_between_frames: false,
             expects_answers: false,
+            is_unflushed: false,
             stalled_reader: None,
         }
     }
@@ -86,9 +89,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Intake<S> {
         while self.passed.is_empty()
             && (!self.has_ended || self.shedder.can_go_on(&self.backlog.bytes))
         {
-            // A client that does not read its refusals gets no more. h2 flushes whenever it finds
-            // nothing to read, and that wakes us once they have been taken.
-            if self.shedder.holds_much() {
+            // A client that does not read may send no more, or h2 would queue a reset for each of its
+            // bad streams without end. hyper flushes whenever it finds nothing to read, which wakes us.
+            if self.is_unflushed || self.shedder.holds_much() {
                 self.expects_answers = false;
                 self.stalled_reader = Some(context.waker().clone());
                 return Poll::Pending;
@@ -113,14 +116,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Intake<S> {
             }
         }
         Poll::Ready(Ok(()))
-    }
-
-    /// Expects that nothing is unsent, and that hyper's output so far is whole frames.
-    fn take_refusals(&mut self) {
-        self.shedder.write_refusals(&mut self.unsent);
-        if let Some(reader) = self.stalled_reader.take() {
-            reader.wake();
-        }
     }
 
     fn poll_send(&mut self, context: &mut Context) -> Poll<io::Result<()>> {
@@ -162,9 +157,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Intake<S> {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
+        this.is_unflushed = true;
         ready!(this.poll_send(context))?;
         if std::mem::take(&mut this.is_between_frames) {
-            this.take_refusals();
+            this.shedder.write_refusals(&mut this.unsent);
         }
         if this.unsent.is_empty() {
             return Pin::new(&mut this.stream).poll_write(context, bytes);
@@ -179,10 +175,15 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Intake<S> {
         this.is_between_frames = true;
         ready!(this.poll_send(context))?;
         if !this.expects_answers {
-            this.take_refusals();
+            this.shedder.write_refusals(&mut this.unsent);
             ready!(this.poll_send(context))?;
         }
-        Pin::new(&mut this.stream).poll_flush(context)
+        ready!(Pin::new(&mut this.stream).poll_flush(context))?;
+        this.is_unflushed = false;
+        if let Some(reader) = this.stalled_reader.take() {
+            reader.wake();
+        }
+        Poll::Ready(Ok(()))
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
@@ -204,6 +205,28 @@ mod tests {
 
     use super::*;
 
+    #[tokio::test(start_paused = true)]
+    async fn a_client_that_does_not_read_is_not_read_either() {
+        use tokio::io::AsyncWriteExt;
+
+        use crate::net::frame::{END_HEADERS, HEADERS, PREFACE, write_frame};
+
+        let (ours, mut theirs) = tokio::io::duplex(4096);
+        let intake = Intake::new(ours, Turns::start(), Arc::default());
+        let never = async |_| Ok::<_, Infallible>(Response::new(String::new()));
+        let mut server = server::conn::http2::Builder::new(TokioExecutor::new());
+        server.max_local_error_reset_streams(None);
+        tokio::spawn(
+            server.serve_connection(TokioIo::new(intake), hyper::service::service_fn(never)),
+        );
+        let mut malformed = PREFACE.to_vec();
+        for stream in (1..40_000).step_by(2) {
+            write_frame(&mut malformed, HEADERS, END_HEADERS, stream, &[0x82, 0x82]);
+        }
+        let sent = tokio::time::timeout(Duration::from_secs(1), theirs.write_all(&malformed));
+        assert!(sent.await.is_err());
+    }
+
     /// h2's own client compresses headers in every way that the scanner has to follow.
     #[tokio::test(start_paused = true)]
     async fn a_real_client_loses_only_its_hurried_calls_and_keeps_its_connection() {
@@ -220,9 +243,7 @@ mod tests {
             Ok::<_, Infallible>(response)
         });
         let mut server = server::conn::http2::Builder::new(TokioExecutor::new());
-        server
-            .max_concurrent_streams(None)
-            .initial_connection_window_size(65_535);
+        server.max_concurrent_streams(None);
         tokio::spawn(server.serve_connection(TokioIo::new(intake), echo));
         let handshake = client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(theirs));
         let (client, connection) = handshake.await.unwrap();
@@ -245,7 +266,7 @@ mod tests {
                 .header("grpc-timeout", format!("{}{unit}", 1_000 + number))
                 .header("call", number)
                 .header("group", number / 50)
-                .body("x".repeat(100))
+                .body("x".repeat(2_000))
                 .unwrap();
             let sent = request.headers().clone();
             match client.clone().send_request(request).await {

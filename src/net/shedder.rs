@@ -133,6 +133,7 @@ impl Shedder {
             let length = backlog.bytes.len().min(BYTES_A_TURN);
             passed.extend(&backlog.bytes[..length]);
             backlog.advance(length);
+            turn.passed += length * CALLS_A_TURN / BYTES_A_TURN;
         }
         turn
     }
