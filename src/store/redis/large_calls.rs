@@ -23,7 +23,7 @@ pub(super) struct LargeCalls {
     waiting: Semaphore,
 }
 
-/// A call's turn, which lasts until Redis has answered all its parts, even if its caller has gone.
+/// A call's turn, which lasts until Redis has answered all its parts or timed out, even if its caller has gone.
 pub(super) type Turn = Arc<OwnedSemaphorePermit>;
 
 impl Default for LargeCalls {

@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::batch::Settled;
 use super::connection::Connection;
 use super::errors::{is, is_demoted, timed_out, was_not_run};
+use super::large_calls::USUAL_CHARGES;
 use super::queue::{QueuedCall, Reply};
 use super::round_trip::RoundTrip;
 use super::settings::RedisSettings;
@@ -60,7 +61,15 @@ impl<C: Connection> Sender<C> {
 
     /// An error means that the connection is broken. A batch that timed out may have landed, so it is
     /// never sent again.
-    pub async fn send(self: Arc<Self>, work: Work) -> RedisResult<()> {
+    pub async fn send(self: Arc<Self>, mut work: Work) -> RedisResult<()> {
+        // Large calls' turns end with the timeout, and not with the wait for a late reply.
+        let _turns: Vec<_> = match &mut work {
+            Work::Batch(batch) => batch
+                .iter_mut()
+                .filter_map(|call| call.turn.take())
+                .collect(),
+            Work::Heartbeat | Work::ShardingTest => Vec::new(),
+        };
         let limit = self.settings.timeout;
         let mut work = Box::pin(async move {
             let sent = match work {
@@ -94,7 +103,7 @@ impl<C: Connection> Sender<C> {
         if settled.is_ok() {
             let now = Instant::now();
             // A large call is slow at any distance.
-            if batch.iter().all(|call| call.turn.is_none()) {
+            if batch.iter().all(|call| call.charges.len() <= USUAL_CHARGES) {
                 self.round_trip.record(now - started, now);
             }
             self.latency.record(now - started);
