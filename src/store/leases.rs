@@ -25,8 +25,8 @@ struct Inner<S> {
     leases: Arc<Leases>,
 }
 
-/// The tokens that one call has taken from leases, by the place of their charge. Dropping it puts
-/// them back unless the call was admitted, which covers a caller that hangs up.
+/// The tokens that one call has taken from leases, by the place of their charge. Dropping it spends
+/// them unless the call was denied. A caller who hangs up pays, as it does for charges already sent.
 struct Reservations<'a> {
     leases: &'a Leases,
     charges: &'a [Charge],
@@ -77,7 +77,7 @@ impl<S: Store> Inner<S> {
             leases: &self.leases,
             charges,
             reserved: (0..charges.len()).map(reserve).collect(),
-            admitted: false,
+            admitted: true,
         }
     }
 
@@ -108,13 +108,16 @@ impl<S: Store> Inner<S> {
 
         let now = Moment::now();
         for (at, answer) in rest().zip(&answers) {
-            let (charge, Some(outcome)) = (&charges[at], answer.counted()) else {
-                continue;
-            };
-            let renewal = self.leases.with(charge.bucket, |lessee| {
-                lessee.saw(outcome, now);
-                is_leased(charges, at).then(|| lessee.start_renewal(charge, now))?
-            });
+            let (charge, is_leased) = (&charges[at], is_leased(charges, at));
+            let renewal = self
+                .leases
+                .with(charge.bucket, |lessee| match answer.counted() {
+                    Some(outcome) => {
+                        lessee.saw(outcome, now);
+                        is_leased.then(|| lessee.start_renewal(charge, now))?
+                    }
+                    None => is_leased.then(|| lessee.start_renewal_unseen(now))?,
+                });
             self.renew(renewal.flatten(), charge);
         }
         let admitted = admits(
@@ -155,8 +158,11 @@ impl<S: Store> Inner<S> {
         };
 
         leases.sleep_until(leases.next_tick(expires)).await;
-        let unused = leases.with(bucket, |lessee| lessee.expire(&charge, expires));
+        let unused = leases.with(bucket, |lessee| {
+            lessee.expire(&charge, expires, Moment::now())
+        });
         if let Some(unused) = unused.filter(|unused| !unused.is_empty()) {
+            let _turn = leases.returning.acquire().await;
             self.remote.charge(&unused, Access::Write, None).await;
         }
     }

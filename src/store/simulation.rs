@@ -128,7 +128,7 @@ impl Store for Link {
         &self,
         charges: &[Charge],
         _: Access,
-        _: Option<std::time::Instant>,
+        deadline: Option<std::time::Instant>,
     ) -> Vec<Answer> {
         let ([there, back], [is_refused, is_lost, is_late]) = {
             let State {
@@ -150,7 +150,8 @@ impl Store for Link {
         let outcomes = self.redis.settle(charges);
         sleep(back).await;
         let answer = |outcome| match () {
-            () if is_lost => Answer::Lost,
+            // No trip is short enough for a caller with a deadline.
+            () if is_lost || deadline.is_some() => Answer::Lost,
             // A call's own late charge is given back, which after a reset frees another's token. That
             // is no matter of leases, so only their messages come late.
             () if is_late && charges.iter().all(|c| c.role == Role::Shadow) => Answer::Late(

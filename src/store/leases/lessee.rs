@@ -40,6 +40,8 @@ struct Lease {
     asked_at: Instant,
     renew_at: Instant,
     expires: Instant,
+    /// It expires with its window, when there is nothing to return its tokens to.
+    ends_with_window: bool,
     size: u64,
     left: u64,
     /// Taken by calls that still wait for their other charges.
@@ -142,6 +144,16 @@ impl Lessee {
             })
     }
 
+    /// The same after a call that the store did not answer in time. A lease needs no hurry, so it may
+    /// still get through, and a request for no tokens at least tells what the bucket has left.
+    pub fn start_renewal_unseen(&mut self, now: Instant) -> Option<Renewal> {
+        let is_due = !self.is_renewing && now >= self.paused_until && self.demand.is_busy();
+        is_due.then(|| {
+            (self.is_renewing, self.paused_until) = (true, now + RETRY_PAUSE);
+            Renewal::Soon
+        })
+    }
+
     /// The charges that settle the old leases and, last, the one that asks for a new lease.
     pub fn request(&mut self, charge: &Charge, now: Instant) -> Vec<Charge> {
         let (mut request, size) = (
@@ -176,17 +188,19 @@ impl Lessee {
         };
         // The store read its clock after `asked_at`, so the lease cannot end there before it does here.
         let wanted = Duration::from_micros(length) - GRACE;
-        let expires = asked_at + wanted.min(Duration::from_micros(ends_at - outcome.now));
+        let granted = Duration::from_micros(ends_at - outcome.now).saturating_sub(edge(charge));
+        let expires = asked_at + wanted.min(granted);
         self.leases.push(Lease {
             limit: charge.limit,
             ends_at,
             asked_at,
             // If its window ends first, a renewal would end no later than it does.
-            renew_at: match expires - asked_at < wanted {
+            renew_at: match granted < wanted {
                 true => expires,
                 false => asked_at + wanted * 3 / 4,
             },
             expires,
+            ends_with_window: granted < wanted && edge(charge).is_zero(),
             size: charge.cost,
             left: charge.cost,
             reserved: 0,
@@ -212,11 +226,12 @@ impl Lessee {
         releases
     }
 
-    /// The charges that return what is left of the leases that have expired. No call has shown the
+    /// The charges that return what is left of the leases that expire `by` then. No call has shown the
     /// current limit, so spent tokens are not reported, and begin to refill when their lease ends.
-    pub fn expire(&mut self, charge: &Charge, now: Instant) -> Vec<Charge> {
-        let expired = self.leases.extract_if(.., |lease| lease.expires <= now);
+    pub fn expire(&mut self, charge: &Charge, by: Instant, now: Instant) -> Vec<Charge> {
+        let expired = self.leases.extract_if(.., |lease| lease.expires <= by);
         expired
+            .filter(|lease| now < lease.expires || !lease.ends_with_window)
             .filter_map(|mut lease| lease.give_up(charge, lease.left, 0))
             .collect()
     }
@@ -241,7 +256,7 @@ impl Lessee {
         }
         // What is left when a window ends is lost, so each lease covers half of the way there.
         let to_go = charge.limit.period().window(seen.now).end - seen.now;
-        let to_go = Duration::from_micros(to_go).saturating_sub(now - *seen_at);
+        let to_go = Duration::from_micros(to_go).saturating_sub(now - *seen_at + edge(charge));
         let needed = self
             .demand
             .tokens_in(to_go, now)
@@ -260,6 +275,15 @@ impl Lease {
         let ends_at = self.ends_at;
         (unused + spent > 0)
             .then(|| in_background(charge, Action::Release { ends_at, spent }, unused))
+    }
+}
+
+/// How long before its window's end a lease must expire. A sliding window's count weighs on the next,
+/// so unused tokens have to be back by then.
+fn edge(charge: &Charge) -> Duration {
+    match charge.limit.algorithm() {
+        Algorithm::SlidingWindow => 2 * TICK,
+        _ => Duration::ZERO,
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -17,7 +18,8 @@ const SHARD_CAP: usize = 448;
 /// A shard that is full of leases is searched for room this often at most.
 const SWEEP_PAUSE: Duration = Duration::from_millis(100);
 /// How long a replica that is stopping waits for its tokens to get back.
-const RETURN_WAIT: Duration = Duration::from_secs(1);
+const RETURN_WAIT: Duration = Duration::from_secs(3);
+const RETURNS_IN_FLIGHT: usize = 1024;
 
 /// One per process, so that a replica holds one lease on a bucket however many workers it has.
 pub struct Leases {
@@ -25,6 +27,8 @@ pub struct Leases {
     started: Instant,
     tasks: TaskTracker,
     stopping: CancellationToken,
+    /// A replica that stops returns all its leases at once, which must not overflow a queue.
+    pub(super) returning: Semaphore,
 }
 
 #[repr(align(64))]
@@ -48,6 +52,7 @@ impl Default for Leases {
             started,
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
+            returning: Semaphore::new(RETURNS_IN_FLIGHT),
         }
     }
 }

@@ -22,6 +22,7 @@
 
 local TAKE, OVERDRAW, REFUND, GIVE_BACK, INHERIT, RECORD, LEASE, RELEASE = 0, 1, 2, 3, 4, 5, 6, 7
 local ENFORCE, QUOTA = 0, 1
+local MAX_COST = 4e12
 local DAY = 86400000000
 local LONGEST_STEP_WAITED, LATEST_END, LEASE_SHARE = 60000000, 120000000, 4
 
@@ -336,7 +337,10 @@ for number = 1, #steps do
       charge_of[key] = charge_of[key] or SAME_EXPIRY
     elseif leases then
       at, used, carry, in_use = advance_leased(charge, leases, at, used, carry)
-      leased, charge_of[key] = leases[2] + leases[4], charge
+      leased = leases[2] + leases[4]
+      -- A reset does not know the bucket's limit, and leaves its leased tokens in use.
+      local is_reset = action == REFUND and charge.cost >= MAX_COST
+      charge_of[key] = is_reset and (charge_of[key] or SAME_EXPIRY) or charge
     else
       at, used, carry, in_use = advance(charge, at, used, carry)
       charge_of[key] = charge

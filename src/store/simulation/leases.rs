@@ -111,3 +111,31 @@ async fn a_lease_that_arrives_late_is_returned() {
     sleep(400 * MILLISECOND).await;
     assert_eq!(redis.remaining(charge), 1_000);
 }
+
+#[tokio::test(start_paused = true)]
+async fn leases_start_even_if_redis_is_too_far_for_every_caller() {
+    let (replica, call) = (Redis::new(1).replica(), [daily(1_000_000)]);
+    let mut answers = Vec::new();
+    for _ in 0..400 {
+        let deadline = Some(Instant::now().into_std());
+        answers.extend(replica.store.charge(&call, Access::Write, deadline).await);
+        sleep(MILLISECOND).await;
+    }
+    assert!(
+        answers[200..]
+            .iter()
+            .all(|answer| matches!(answer, Answer::Local(_)))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn unused_tokens_do_not_weigh_on_the_next_sliding_window() {
+    let (redis, charge) = (
+        Redis::new(1),
+        take(Algorithm::SlidingWindow, 100_000, "1s", "10s"),
+    );
+    sleep(500 * MILLISECOND).await;
+    redis.replica().load(&[charge], 1, 300).await;
+    sleep((redis.started + Duration::from_secs(1)) - Instant::now()).await;
+    assert_eq!(redis.remaining(charge), 99_700);
+}

@@ -47,6 +47,7 @@ async fn a_reset_leaves_leased_tokens_in_use_until_they_are_returned() {
         stores.in_redis(charge(limit, 50, Action::Take)).await;
         stores.set_time(SECOND);
         stores.in_redis(Charge::refill(leased.bucket)).await;
+        assert_eq!(stores.server.expire_as_of(START + 3_600 * SECOND), 0);
         assert_eq!(stores.left_in_redis(limit).await, 80, "{algorithm}");
         stores.in_redis(Charge { action, ..leased }).await;
         assert_eq!(stores.left_in_redis(limit).await, 100, "{algorithm}");
