@@ -96,7 +96,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Intake<S> {
                 self.stalled_reader = Some(context.waker().clone());
                 return Poll::Pending;
             }
-            let asked_at = ready!(self.place.poll_turn(context));
+            let (asked_at, allowance) = ready!(self.place.poll_turn(context));
             let before = self.backlog.bytes.len();
             let has_unread = self.read_more()?;
             let now = self.place.now();
@@ -105,7 +105,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Intake<S> {
             }
             let turn = self
                 .shedder
-                .take_turn(&mut self.backlog, &mut self.passed, now);
+                .take_turn(&mut self.backlog, &mut self.passed, allowance, now);
             let has_more = has_unread || self.shedder.can_go_on(&self.backlog.bytes);
             self.place.end_turn(turn.passed, has_more);
             self.waited.store(turn.waited, Relaxed);

@@ -64,6 +64,8 @@ enum Protocol {
 /// What came of a turn.
 #[derive(Debug, Default)]
 pub(super) struct Turn {
+    /// The most calls that it may pass.
+    room: usize,
     pub passed: usize,
     pub shed: u64,
     /// The longest that a passed call had waited, where that is a notable part of its timeout.
@@ -90,7 +92,13 @@ impl Shedder {
     }
 
     /// Moves one turn's bytes from the backlog to `passed`.
-    pub fn take_turn(&mut self, backlog: &mut Backlog, passed: &mut Vec<u8>, now: Micros) -> Turn {
+    pub fn take_turn(
+        &mut self,
+        backlog: &mut Backlog,
+        passed: &mut Vec<u8>,
+        allowance: usize,
+        now: Micros,
+    ) -> Turn {
         if self.protocol == Protocol::Unknown && self.can_go_on(&backlog.bytes) {
             self.protocol = Protocol::Opaque;
             if backlog.bytes.starts_with(PREFACE) {
@@ -99,7 +107,10 @@ impl Shedder {
                 self.protocol = Protocol::Http2;
             }
         }
-        let mut turn = Turn::default();
+        let mut turn = Turn {
+            room: allowance.min(CALLS_A_TURN),
+            ..Turn::default()
+        };
         if self.protocol == Protocol::Http2 {
             self.find_resets(&backlog.bytes);
         }
@@ -111,7 +122,7 @@ impl Shedder {
                 break;
             };
             if frame.kind == HEADERS {
-                if turn.passed == CALLS_A_TURN {
+                if turn.passed == turn.room {
                     break;
                 }
                 self.judge(&frame, backlog.wait(now), now, &mut turn, passed);
@@ -179,7 +190,7 @@ impl Shedder {
         };
         self.is_hurried = block.timeout.is_some_and(|timeout| timeout <= HURRIED);
         self.waiting_calls -= 1;
-        let has_replacements = turn.passed + self.waiting_calls >= CALLS_A_TURN;
+        let has_replacements = turn.passed + self.waiting_calls >= turn.room;
         let is_abandoned = !self.abandoned.is_empty() && self.abandoned.remove(&headers.stream);
         let is_late = block
             .timeout

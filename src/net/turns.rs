@@ -16,6 +16,8 @@ use tokio::time::Instant;
 use super::deadline::Micros;
 
 const CALLS_A_ROUND: usize = 32;
+/// Where calls are so costly that a round would take longer than this, rounds and turns get fewer.
+const ROUND_NANOS: u64 = 1_000_000;
 
 #[derive(Clone)]
 pub struct Turns(Arc<Mutex<Rounds>>);
@@ -27,6 +29,10 @@ struct Rounds {
     waiting: VecDeque<Arc<Place>>,
     /// The task that starts the next round, unless it is scheduled already.
     starter: Option<Waker>,
+    /// When the round began and how many calls it was given, if connections had waited for it.
+    busy_round: Option<(Instant, usize)>,
+    /// What a call has lately taken while the thread was busy.
+    nanos_a_call: u64,
 }
 
 /// One connection's place in the queue. Waking it asks for a turn, so as the socket's waker it queues
@@ -44,6 +50,8 @@ struct State {
     has_turn: bool,
     /// The calls of its latest turn, which is the best guess at those of the next.
     calls: usize,
+    /// The most that its turn may bring.
+    allowance: usize,
     task: Option<Waker>,
 }
 
@@ -55,6 +63,8 @@ impl Turns {
             room: CALLS_A_ROUND,
             waiting: VecDeque::new(),
             starter: None,
+            busy_round: None,
+            nanos_a_call: ROUND_NANOS / CALLS_A_ROUND as u64,
         }));
         let turns = Self(rounds.clone());
         tokio::spawn(poll_fn(move |context| -> Poll<()> {
@@ -78,22 +88,36 @@ impl Turns {
 
 impl Rounds {
     fn start_next(&mut self, starter: &Waker) {
-        self.room = CALLS_A_ROUND;
-        while let Some(place) = self.waiting.pop_front_if(|_| self.room > 0) {
-            self.room = self.room.saturating_sub(place.state.lock().grant());
+        let now = Instant::now();
+        if let Some((began, calls)) = self.busy_round.take() {
+            // A stall of the process must not pass for costly calls.
+            let took = ((now - began).as_nanos() as u64 / calls as u64).min(4 * self.nanos_a_call);
+            self.nanos_a_call = (15 * self.nanos_a_call + took).div_ceil(16).max(1_000);
         }
-        match self.room {
-            0 => starter.wake_by_ref(),
-            _ => self.starter = Some(starter.clone()),
+        let (size, mut calls) = (self.size(), 0);
+        while let Some(place) = self.waiting.pop_front_if(|_| calls < size) {
+            calls += place.state.lock().grant(size);
         }
+        self.room = size.saturating_sub(calls);
+        if calls == 0 {
+            self.starter = Some(starter.clone());
+        } else {
+            self.busy_round = Some((now, calls));
+            starter.wake_by_ref();
+        }
+    }
+
+    fn size(&self) -> usize {
+        ((ROUND_NANOS / self.nanos_a_call) as usize).clamp(2, CALLS_A_ROUND)
     }
 }
 
 impl State {
-    fn grant(&mut self) -> usize {
-        self.has_turn = true;
+    /// Returns the calls that the turn is likely to bring.
+    fn grant(&mut self, round_size: usize) -> usize {
+        (self.has_turn, self.allowance) = (true, round_size);
         self.task.as_ref().inspect(|task| task.wake_by_ref());
-        self.calls.max(1)
+        self.calls.clamp(1, round_size)
     }
 }
 
@@ -103,12 +127,12 @@ impl Place {
         self.opened.elapsed().as_micros() as Micros
     }
 
-    /// Takes the connection's turn, and says when that was asked for. A turn needs no returning, so a
+    /// Takes the connection's turn, and says when that was asked for and how many calls it may bring. A turn needs no returning, so a
     /// connection that closes or stalls holds up no other.
-    pub fn poll_turn(&self, context: &Context) -> Poll<Micros> {
+    pub fn poll_turn(&self, context: &Context) -> Poll<(Micros, usize)> {
         let state = &mut *self.state.lock();
         if std::mem::take(&mut state.has_turn) {
-            return Poll::Ready(state.asked_at.take().unwrap_or_default());
+            return Poll::Ready((state.asked_at.take().unwrap_or_default(), state.allowance));
         }
         match &mut state.task {
             Some(task) => task.clone_from(context.waker()),
@@ -133,7 +157,7 @@ impl Place {
         }
         state.asked_at = Some(self.now());
         if may_join_this_round && rounds.room > 0 {
-            rounds.room = rounds.room.saturating_sub(state.grant());
+            rounds.room = rounds.room.saturating_sub(state.grant(rounds.size()));
         } else {
             rounds.room = 0;
             rounds.waiting.push_back(self.clone());
@@ -157,6 +181,25 @@ impl Wake for Place {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn costly_calls_get_shorter_turns() {
+        let place = Turns::start().join();
+        let connection = tokio::spawn(async move {
+            let mut allowance = 0;
+            for _ in 0..200 {
+                (_, allowance) = poll_fn(|context| place.poll_turn(context)).await;
+                // The clock moves as soon as this is polled, before the task yields.
+                let work =
+                    tokio::time::advance(std::time::Duration::from_micros(200) * allowance as u32);
+                futures_util::FutureExt::now_or_never(work);
+                place.end_turn(allowance, true);
+            }
+            allowance
+        });
+        let allowance = connection.await.unwrap();
+        assert!((4..=5).contains(&allowance), "{allowance}");
+    }
 
     #[tokio::test]
     async fn busy_connections_alternate_and_those_that_leave_hold_up_nobody() {

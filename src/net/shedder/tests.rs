@@ -40,7 +40,8 @@ impl Connection {
         self.backlog.bytes.extend(bytes);
         self.backlog.arrived(bytes.len(), earliest, latest);
         let mut passed = Vec::new();
-        self.shedder.take_turn(&mut self.backlog, &mut passed, now);
+        self.shedder
+            .take_turn(&mut self.backlog, &mut passed, CALLS_A_TURN, now);
         passed
     }
 
