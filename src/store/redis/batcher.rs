@@ -67,7 +67,7 @@ impl Batcher {
         let places = 0..charges.len();
         let now = Instant::now();
         let had_time = deadline >= now + SHORTEST_FAIR_WAIT;
-        let mut reply = self.queue.submit(charges, access, deadline, turn);
+        let mut reply = self.queue.submit(charges, access, deadline, now, turn);
         let in_time = match self.round_trip.rules_out(deadline, now) {
             true => (&mut reply).now_or_never(),
             false => timeout_at(deadline, &mut reply).await.ok(),

@@ -1,6 +1,7 @@
 //! The calls that wait for Redis, and how they are cut into batches.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
@@ -13,6 +14,8 @@ use crate::store::interface::Access;
 
 /// The most calls in a batch, unless the queue is long.
 const USUAL_BATCH: usize = 32;
+/// A backlog that has lasted this long is no passing stall.
+const PATIENCE: Duration = Duration::from_millis(20);
 /// Calls that may wait in one batcher.
 pub(super) const QUEUE: usize = 16_384;
 
@@ -32,6 +35,8 @@ pub(super) struct QueuedCall {
     /// After this time the failure policy has decided the call, so it is sent only if it has a
     /// charge that is unconditional, such as an overdraft.
     deadline: Instant,
+    /// A third of the way to its deadline.
+    stale_at: Instant,
     reply: oneshot::Sender<Reply>,
 }
 
@@ -55,6 +60,7 @@ impl Submitter {
         charges: Vec<Charge>,
         access: Access,
         deadline: Instant,
+        now: Instant,
         turn: Option<Turn>,
     ) -> oneshot::Receiver<Reply> {
         let (reply, answer) = oneshot::channel();
@@ -63,6 +69,7 @@ impl Submitter {
             access,
             turn,
             deadline,
+            stale_at: now + (deadline - now) / 3,
             reply,
         };
         if let Err(full) = self.0.try_send(call) {
@@ -77,6 +84,8 @@ pub(super) struct Queue {
     calls: mpsc::Receiver<QueuedCall>,
     /// The call that did not fit the previous batch.
     next: Option<QueuedCall>,
+    /// Since when every batch has left calls waiting.
+    backlog_since: Option<Instant>,
     settings: Arc<RedisSettings>,
     tag: usize,
 }
@@ -87,6 +96,7 @@ impl Queue {
         let queue = Self {
             calls,
             next: None,
+            backlog_since: None,
             settings,
             tag,
         };
@@ -124,6 +134,9 @@ impl Queue {
         let size = waiting.min(USUAL_BATCH.max(waiting / shares));
         let (mut batch, mut charges) = (Vec::<QueuedCall>::with_capacity(size), 0);
         let (now, is_sharded) = (Instant::now(), self.settings.sharding.is_sharded());
+        let is_overloaded = self
+            .backlog_since
+            .is_some_and(|since| now - since > PATIENCE);
         while batch.len() < size
             && let Some(mut call) = self.next.take().or_else(|| self.calls.try_recv().ok())
         {
@@ -131,8 +144,14 @@ impl Queue {
             if call.reply.is_closed() {
                 Charge::keep_unconditional(&mut call.charges);
             }
-            let has_expired =
-                call.deadline < now && !call.charges.iter().any(Charge::is_unconditional);
+            // If Redis cannot keep up, sending the oldest calls would make every answer late. Those
+            // get their failure policy early, and Redis's time goes to calls that it can still answer.
+            let latest = if is_overloaded {
+                call.stale_at
+            } else {
+                call.deadline
+            };
+            let has_expired = latest < now && !call.charges.iter().any(Charge::is_unconditional);
             // A call that was queued before the address turned out to be sharded may hold other
             // hash tags' buckets, which a proxy would store on the wrong server.
             let is_misplaced = is_sharded
@@ -155,6 +174,8 @@ impl Queue {
                 batch.push(call);
             }
         }
+        let has_backlog = self.next.is_some() || !self.calls.is_empty();
+        self.backlog_since = has_backlog.then(|| self.backlog_since.unwrap_or(now));
         batch
     }
 

@@ -46,8 +46,13 @@ fn start() -> (Batcher, ScriptedRedis) {
 impl Batcher {
     /// Queues a call without waiting.
     fn queue(&self, charges: Vec<Charge>) -> oneshot::Receiver<Reply> {
-        self.queue
-            .submit(charges, Access::Write, Instant::now() + TIMEOUT, None)
+        self.queue.submit(
+            charges,
+            Access::Write,
+            Instant::now() + TIMEOUT,
+            Instant::now(),
+            None,
+        )
     }
 
     async fn take(&self, cost: u64) -> Answer {
@@ -124,8 +129,12 @@ async fn a_dry_run_shares_no_batch_with_writes() {
     let (batcher, redis) = start();
     let deadline = Instant::now() + TIMEOUT;
     let calls = [(1, Access::Write), (2, Access::DryRun), (3, Access::Write)];
-    join_all(calls.map(|(cost, access)| batcher.queue.submit(takes(cost), access, deadline, None)))
-        .await;
+    join_all(calls.map(|(cost, access)| {
+        batcher
+            .queue
+            .submit(takes(cost), access, deadline, Instant::now(), None)
+    }))
+    .await;
     assert_eq!(redis.script().batches, [[1], [2], [3]]);
 }
 
@@ -149,9 +158,13 @@ async fn a_call_that_expires_in_the_queue_is_not_sent_unless_it_is_unconditional
         batcher.take_within(1, ms(1)).await;
     }
     let overdraft = vec![charge(Action::Overdraw, 2)];
-    let overdraft = batcher
-        .queue
-        .submit(overdraft, Access::Write, Instant::now(), None);
+    let overdraft = batcher.queue.submit(
+        overdraft,
+        Access::Write,
+        Instant::now(),
+        Instant::now(),
+        None,
+    );
     let expired = late(batcher.take_within(3, ms(1)).await).await;
     assert!(matches!(expired, Answer::NotStored(None)));
     assert!(matches!(overdraft.await, Ok(Reply::Stored(_))));

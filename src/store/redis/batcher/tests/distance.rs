@@ -7,7 +7,7 @@ const WAIT: Duration = ms(15);
 
 /// Makes a call each millisecond, and gives each one's answer and the time that it took.
 async fn steady_calls(batcher: &Batcher, count: u64) -> Vec<(Answer, Duration)> {
-    let call = async |number| {
+    let call = async |number: u64| {
         sleep(ms(number)).await;
         let began = Instant::now();
         (batcher.take_within(number, WAIT).await, began.elapsed())
@@ -119,4 +119,29 @@ async fn an_old_distance_is_forgotten() {
     sleep(ms(11_000)).await;
     redis.script().delay = ms(2);
     assert!(all_counted(&steady_calls(&batcher, 1).await));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_redis_that_cannot_keep_up_answers_the_newer_calls_in_time() {
+    let (batcher, redis) = start();
+    // It settles about ten of these calls a millisecond, and is asked for thirty.
+    redis.script().delay = ms(4);
+    let call = async |number: u64| {
+        sleep(ms(number / 30)).await;
+        let charges = vec![charge(Action::Take, 1); 100];
+        let answers = batcher.charge(charges, Access::Write, Instant::now() + ms(10), None);
+        (number, answers.await.remove(0))
+    };
+    let calls: FuturesUnordered<_> = (0..3_000).map(call).collect();
+    let mut answers: Vec<_> = calls.collect().await;
+    answers.retain(|(number, _)| (1_500..2_700).contains(number));
+    let counted = answers
+        .iter()
+        .filter(|(_, answer)| answer.counted().is_some());
+    assert!(counted.count() >= 350);
+    assert!(
+        !answers
+            .iter()
+            .any(|(_, answer)| matches!(answer, Answer::Late(_)))
+    );
 }
