@@ -1,6 +1,6 @@
 //! Bucket arithmetic: pure, in integers, with the time passed in.
 //!
-//! `store/redis/charge.lua` repeats the part that changes a bucket, because that part has to run
+//! `store/redis/script/` repeats the part that changes a bucket, because that part has to run
 //! inside Redis. The stores' property test holds both to one model.
 
 mod arithmetic;

@@ -1,4 +1,4 @@
-//! The arithmetic that each algorithm implements. `charge.lua` repeats the parts that change or
+//! The arithmetic that each algorithm implements. `algorithms.lua` repeats the parts that change or
 //! expire a bucket.
 
 use super::period::SECOND;

@@ -1,4 +1,4 @@
-//! A batch of calls as one run of `charge.lua`: its arguments, and its reply.
+//! A batch of calls as one run of the script in `script/`: its arguments, and its reply.
 
 use std::sync::LazyLock;
 
@@ -12,7 +12,12 @@ use crate::engine::bucket::{
 };
 use crate::store::interface::Access;
 
-const SOURCE: &str = include_str!("charge.lua");
+const SOURCE: &str = concat!(
+    include_str!("script/arguments.lua"),
+    include_str!("script/algorithms.lua"),
+    include_str!("script/leases.lua"),
+    include_str!("script/charge.lua"),
+);
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
 pub(super) struct Batch<'a> {

@@ -1,0 +1,153 @@
+-- The quotient and remainder of (a * b + c) / d, for b below 2^42, and c and d below 2^45.
+local function divide(a, b, c, d)
+  local sum = (a + 0.0) * b + c
+  if sum < 2 ^ 52 then
+    local rest = sum % d
+    return (sum - rest) / d, rest
+  end
+  -- Long multiplication, six bits of b at a time, keeps every step exact.
+  local small = a % d
+  local quotient, rest = 0, 0
+  for shift = 36, 0, -6 do
+    sum = rest * 64 + small * (floor(b / 2 ^ shift) % 64) + (shift == 0 and c or 0)
+    rest = sum % d
+    quotient = quotient * 64 + (sum - rest) / d
+  end
+  return (a - small) / d * b + quotient, rest
+end
+
+-- Algorithms ---------------------------------------------------------------------------------
+--
+-- A bucket's usage is three numbers, `at, used, carry`, as in Rust's `Usage`. They are passed as
+-- they are, because a table for each bucket would cost Redis a tenth more CPU. An algorithm has
+-- these functions, each of which takes a charge and a usage:
+--
+--   advance     returns the usage as of now, and then the tokens in use;
+--   refund      returns the usage less the charge's cost;
+--   give_back   returns the usage without a charge that has not yet lapsed;
+--   full_at     returns the time at which the bucket's key can expire.
+--
+-- Redis defines every function anew on each run, so an algorithm is set up only if it is used.
+
+-- `charge.tokens` come back in every `charge.span` microseconds.
+local function token_bucket()
+  local function advance(charge, at, used, carry)
+    if used == 0 then return now, 0, 0, 0 end
+    local time = now
+    if at > now then
+      if at > now + LONGEST_STEP_WAITED then at = now end
+      time = at
+    end
+    local tokens, span = charge.tokens, charge.span
+    if used > charge.ceiling then used = charge.ceiling end
+    if carry > 0 and (carry >= tokens or carry >= span) then carry = 0 end
+    local progress = (time - at) * tokens + carry
+    if progress >= span then
+      local returned
+      returned, progress = divide(time - at, tokens, carry, span)
+      if returned >= used then return time, 0, 0, 0 end
+      used = used - returned
+    end
+    carry = progress % tokens
+    return time - (progress - carry) / tokens, used, carry, used
+  end
+
+  local function refund(charge, at, used, carry)
+    if charge.cost >= used then return at, 0, 0 end
+    return at, used - charge.cost, carry
+  end
+
+  local function give_back(charge, at, used, carry)
+    local time = max(now, at)
+    local owed, part = divide(charge.time - time, charge.tokens, 0, charge.span)
+    if owed >= charge.cost then return refund(charge, at, used, carry) end
+    return time, max(used - owed - min(part, 1), 0), 0
+  end
+
+  local function full_at(charge, at, used)
+    return at + used * charge.span / charge.tokens
+  end
+
+  return {advance = advance, refund = refund, give_back = give_back, full_at = full_at}
+end
+
+-- The start and end of the window that holds `time`. It lasts `charge.months` calendar months or,
+-- if that is 0, `charge.span` microseconds.
+local function window(charge, time)
+  local months = charge.months
+  if months == 0 then
+    local start = time - time % charge.span
+    return start, start + charge.span
+  end
+  -- Months count from January 1970. Years start in March here, which puts the leap day last.
+  local function start_of(month)
+    local year = 1969 + floor((month + 10) / 12)
+    local leap_days = floor(year / 4) - floor(year / 100) + floor(year / 400)
+    return (year * 365 + leap_days + floor((153 * ((month + 10) % 12) + 2) / 5) - 719468) * DAY
+  end
+  local month = floor(time / (30.436875 * DAY)) + 1
+  while start_of(month) > time do
+    month = month - 1
+  end
+  month = month - month % months
+  return start_of(month), start_of(month + months)
+end
+
+-- For a window that starts after now, because the clock has stepped back: the time at which to
+-- read it, and its usage. After a long step it is moved to the window that holds now.
+local function after_step_back(charge, at, used, carry)
+  if at <= now + LONGEST_STEP_WAITED then return at, at, used, carry end
+  local start = window(charge, now)
+  return now, start, max(min(used + carry, charge.capacity), used), 0
+end
+
+local function fixed_window()
+  local function advance(charge, at, used)
+    local time = now
+    if at > now then time, at, used = after_step_back(charge, at, used, 0) end
+    local start = window(charge, time)
+    if start ~= at then used = 0 end
+    return start, used, 0, used
+  end
+
+  local function refund(charge, at, used)
+    return at, max(used - charge.cost, 0), 0
+  end
+
+  local function full_at(charge, at)
+    local _, finish = window(charge, at)
+    return finish
+  end
+
+  return {advance = advance, refund = refund, give_back = refund, full_at = full_at}
+end
+
+-- `carry` is the previous window's count.
+local function sliding_window()
+  local function advance(charge, at, used, carry)
+    local time = now
+    if at > now then time, at, used, carry = after_step_back(charge, at, used, carry) end
+    local start, finish = window(charge, time)
+    if start ~= at then
+      local follows = used > 0 and select(2, window(charge, at)) == start
+      used, carry = 0, follows and used or 0
+    end
+    if carry == 0 then return start, used, 0, used end
+    local overlap = finish - max(now, start)
+    local whole, part = divide(overlap, min(carry, charge.capacity), 0, finish - start)
+    return start, used, carry, used + whole + min(part, 1)
+  end
+
+  local function refund(charge, at, used, carry)
+    local rest = max(charge.cost - used, 0)
+    return at, max(used - charge.cost, 0), max(carry - rest, 0)
+  end
+
+  local function full_at(charge, at, used)
+    local _, finish = window(charge, at)
+    if used > 0 then _, finish = window(charge, finish) end
+    return finish
+  end
+
+  return {advance = advance, refund = refund, give_back = refund, full_at = full_at}
+end

@@ -1,0 +1,36 @@
+-- Applies a batch of calls, in order, and stores the buckets that they touched. The script is the
+-- files of this folder, joined in the order that batch.rs gives.
+--
+-- KEYS     The batch's distinct buckets. Where there may be a proxy, a routing key comes before
+--          them, which is not read (see sharding.rs).
+-- ARGV[1]  MessagePack values, written by batch.rs:
+--            the time, or 0 for Redis's own;
+--            whether to store anything;
+--            how many routing keys there are: 0 or 1;
+--            the distinct charges, without their buckets (see `charge_fields` in batch.rs);
+--            the steps. A negative step -n selects the nth charge, and a positive step n applies
+--            the selected charge to the nth bucket. So {-1, 1, 2} charges two buckets alike.
+-- Returns  MessagePack values: the time; each bucket's value as it was found, or false; and, if
+--          Redis refused to store the batch, its error. Rust replays the batch on those values to
+--          get each caller's answer.
+--
+-- The arithmetic repeats that of src/engine/bucket/, under the same names. Numbers are exact up to 2^53.
+-- Rust keeps what it sends below that, and `divide` handles the products that are not. A failed
+-- script is not rolled back, so nothing is written until all is computed.
+--
+-- Redis runs Lua 5.1, and Dragonfly 5.4, where whole numbers are integers whose product wraps at
+-- 2^63. Adding 0.0 to a factor makes it a float in both.
+
+local TAKE, OVERDRAW, REFUND, GIVE_BACK, INHERIT, RECORD, LEASE, RELEASE = 0, 1, 2, 3, 4, 5, 6, 7
+local ENFORCE, QUOTA = 0, 1
+local MAX_COST = 4e12
+local DAY = 86400000000
+local LONGEST_STEP_WAITED, LATEST_END, LEASE_SHARE = 60000000, 120000000, 4
+
+local floor, min, max, call = math.floor, math.min, math.max, redis.call
+local unpack = table.unpack or unpack
+local now, writes, routing_keys, charges, steps = cmsgpack.unpack(ARGV[1])
+if now == 0 then
+  local time = call('TIME')
+  now = time[1] * 1000000 + time[2]
+end
