@@ -5,20 +5,25 @@
 
 mod arithmetic;
 mod charge;
+mod concurrency;
 mod dispatch;
 mod fixed_window;
+mod hold;
 mod lease_length;
-mod leased;
 mod limit;
 mod period;
 mod refill;
+mod settle;
 mod sliding_window;
+mod state;
 mod token_bucket;
 mod usage;
 
-pub use charge::{Action, Charge, FailurePolicy, Outcome, Role, Wait, admits, settle};
+pub use charge::{Action, Charge, FailurePolicy, Outcome, Role, Wait, admits};
+pub use hold::{Hold, HoldEvent};
 pub use lease_length::LeaseLength;
-pub use leased::{Bucket, Leased};
 pub use limit::{Algorithm, Limit, LimitError, MAX_TOKENS};
 pub use period::Period;
+pub use settle::settle;
+pub use state::{Bucket, Leased};
 pub use usage::{BucketId, Micros, Usage};

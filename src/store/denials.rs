@@ -14,7 +14,7 @@ use tokio::time::{Instant as Moment, timeout_at};
 
 use super::clock::Clock;
 use super::interface::{Access, Answer, Store};
-use crate::engine::bucket::{Action, BucketId, Charge, Micros, Outcome, Role, Usage};
+use crate::engine::bucket::{Action, Bucket, BucketId, Charge, Micros, Outcome, Role, settle};
 
 /// How long a usage is remembered, and the interval over which denials are counted.
 const MEMORY: Duration = Duration::from_millis(20);
@@ -37,11 +37,11 @@ struct State {
 }
 
 struct Flood {
-    usage: Usage,
-    /// The remote time of `usage`, and a local time that is no later if one is known.
+    bucket: Bucket,
+    /// The remote time of `bucket`, and a local time that is no later if one is known.
     read_at: Micros,
     asked_at: Option<Moment>,
-    /// Whether the bucket was still spent when `usage` arrived. One that gains a token in every
+    /// Whether the bucket was still spent when `bucket` arrived. One that gains a token in every
     /// round trip never is, and waiting for its usage would only add a second trip.
     is_worth_waiting_for: bool,
     /// It is open while a call is fetching the usage.
@@ -171,7 +171,7 @@ impl State {
             .map_or(is_flood, |flood| flood.read_at <= outcome.now)
         {
             let mut flood = Flood {
-                usage: outcome.usage,
+                bucket: outcome.bucket(),
                 read_at: outcome.now,
                 asked_at,
                 is_worth_waiting_for: false,
@@ -199,9 +199,11 @@ impl Flood {
     fn denial(&self, charge: &Charge, now: Moment) -> Option<Outcome> {
         let age = now - self.asked_at?;
         let remote_now = self.read_at + age.as_micros() as Micros;
-        let outcome =
-            (age < MEMORY && can_deny(charge)).then(|| charge.try_on(self.usage, remote_now));
-        outcome.filter(|outcome| !outcome.fits())
+        let outcome = (age < MEMORY && can_deny(charge))
+            .then(|| settle(&[*charge], &[0], &mut [self.bucket.clone()], remote_now)[0]);
+        // A lockout has to start in the store.
+        outcome
+            .filter(|outcome| !outcome.fits() && outcome.locked_until <= self.bucket.locked_until)
     }
 
     fn is_refreshing(&self) -> bool {
@@ -211,7 +213,8 @@ impl Flood {
     }
 }
 
-/// Whether the charge is enough to deny its call, and then leaves its bucket as it was.
+/// Whether the charge is enough to deny its call, and then leaves its bucket as it was. One with
+/// a hold may be a repeat, which only the store can tell.
 fn can_deny(charge: &Charge) -> bool {
-    charge.role == Role::Enforce && charge.action == Action::Take
+    charge.role == Role::Enforce && charge.action == Action::Take && charge.hold.is_none()
 }

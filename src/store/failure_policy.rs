@@ -4,25 +4,28 @@
 //! Under `local`, memory keeps a copy of every usage that the remote store reports, so that an
 //! outage goes on from the usage last seen. What memory then admits is *pending*: it is added to
 //! the remote store ahead of the bucket's next call, or else in the background. A charge that lands
-//! there for a call that was denied is given back.
+//! there for a call that was denied is given back, and a settlement is sent until it lands.
 
 mod decide;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::Notify;
-use tokio::time::sleep;
+use tokio::sync::{Notify, Semaphore};
+use tokio::time::{sleep, timeout};
 
 use self::decide::{Decided, apply_policy};
 use super::interface::{Access, Answer, Store};
 use super::memory::MemoryStore;
-use crate::engine::bucket::{Action, Charge, FailurePolicy, Outcome};
+use crate::engine::bucket::{Action, Algorithm, Charge, FailurePolicy, Hold, Outcome};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// A late reply can arrive while the breaker is still open, and its give-back is then refused. So a
 /// give-back is tried for five seconds: 50 times, 100 ms apart.
 const GIVE_BACK_TRIES: usize = 50;
+const SETTLE_PAUSE: Duration = Duration::from_millis(500);
+/// Settlements that may wait for the remote store. The holds of any further ones expire.
+const WAITING_SETTLEMENTS: usize = 16_384;
 /// Pending charges that the background sends at a time.
 const PENDING_BATCH: usize = 256;
 
@@ -33,6 +36,7 @@ struct Inner<S> {
     remote: S,
     memory: Arc<MemoryStore>,
     has_pending: Notify,
+    waiting_settlements: Arc<Semaphore>,
 }
 
 impl<S: Store> FailurePolicyStore<S> {
@@ -43,6 +47,7 @@ impl<S: Store> FailurePolicyStore<S> {
             remote,
             memory,
             has_pending: Notify::new(),
+            waiting_settlements: Semaphore::new(WAITING_SETTLEMENTS).into(),
         });
         tokio::spawn(inner.clone().keep_sending_pending());
         Self(inner)
@@ -78,9 +83,13 @@ impl<S: Store> Inner<S> {
         };
         if access == Access::Write {
             for (charge, answer) in charges.iter().zip(&answers) {
+                // A hold that was opened during an outage is in memory too.
+                if is_settlement(charge) && answer.counted().is_some() && self.memory.has_held() {
+                    self.memory.settle(&[*charge], access);
+                }
                 match answer {
                     Answer::Counted(outcome) if is_copied(charge) => {
-                        self.memory.follow(charge, outcome.usage)
+                        self.memory.follow(charge, outcome.bucket())
                     }
                     _ => self.follow_upwards(charge, answer),
                 }
@@ -129,6 +138,10 @@ impl<S: Store> Inner<S> {
     /// did with the charge. A lost charge may have landed, so it is never sent again.
     fn reconcile(self: &Arc<Self>, charge: Charge, answer: Answer, decided: Decided) {
         let is_missing = match answer {
+            Answer::NotStored(_) | Answer::Lost if is_settlement(&charge) => {
+                self.keep_settling(charge);
+                false
+            }
             Answer::Counted(Outcome {
                 undo: Some(action), ..
             }) if !decided.admitted => {
@@ -136,7 +149,9 @@ impl<S: Store> Inner<S> {
                 false
             }
             // The remote store denied the call, so it lacks whatever memory took.
-            Answer::Counted(outcome) => charge.action == Action::Take && outcome.undo.is_none(),
+            Answer::Counted(outcome) => {
+                charge.action == Action::Take && outcome.undo.is_none() && outcome.hold.is_none()
+            }
             Answer::NotStored(_) => true,
             Answer::Late(answer) => {
                 let store = self.clone();
@@ -175,7 +190,7 @@ impl<S: Store> Inner<S> {
     /// the same tokens again.
     fn follow_upwards(&self, charge: &Charge, answer: &Answer) {
         if let (true, Some(outcome)) = (is_copied(charge), answer.outcome()) {
-            self.memory.follow_upwards(charge, outcome.usage);
+            self.memory.follow_upwards(charge, outcome.bucket());
         }
     }
 
@@ -196,6 +211,25 @@ impl<S: Store> Inner<S> {
             }
             sleep(RETRY_PAUSE).await;
         }
+    }
+
+    /// A repeat changes nothing, so even a settlement that may have landed is sent again.
+    fn keep_settling(self: &Arc<Self>, charge: Charge) {
+        let Ok(place) = self.waiting_settlements.clone().try_acquire_owned() else {
+            return metrics::counter!("rategate_overload_total", "bound" => "settlements")
+                .increment(1);
+        };
+        let store = self.clone();
+        tokio::spawn(timeout(Hold::LIFETIME, async move {
+            let _place = place;
+            loop {
+                sleep(SETTLE_PAUSE).await;
+                let answers = store.remote.charge(&[charge], Access::Write, None).await;
+                if answers.iter().all(|answer| answer.counted().is_some()) {
+                    break;
+                }
+            }
+        }));
     }
 
     /// Sends pending charges in the background. Otherwise a bucket that gets no further call on
@@ -223,9 +257,16 @@ impl<S: Store> Inner<S> {
     }
 }
 
-/// Whether memory keeps a copy of the charge's bucket, for use in an outage.
+/// Whether memory keeps a copy of the charge's bucket, for use in an outage. It has no use for
+/// slots, whose holds it would not know.
 fn is_copied(charge: &Charge) -> bool {
-    charge.on_failure == FailurePolicy::Local && charge.action != Action::Inherit
+    charge.on_failure == FailurePolicy::Local
+        && charge.action != Action::Inherit
+        && charge.limit.algorithm() != Algorithm::Concurrency
+}
+
+fn is_settlement(charge: &Charge) -> bool {
+    matches!(charge.action, Action::Settle { .. })
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use tokio::time::{Instant as Moment, sleep_until};
 use self::lessee::{Lessee, Renewal, Reserved};
 pub use self::table::Leases;
 use super::interface::{Access, Answer, Store};
-use crate::engine::bucket::{Action, Charge, LeaseLength, Role, admits};
+use crate::engine::bucket::{Action, Algorithm, Charge, LeaseLength, Role, admits};
 
 /// Wraps a remote store that has a failure policy. One per worker; the workers share the leases.
 pub struct LeaseStore<S>(Arc<Inner<S>>);
@@ -198,6 +198,7 @@ impl Drop for Reservations<'_> {
 
 /// Whether a lease may pay for this charge. A look and an overdraft need the true balance, a quota
 /// is judged together with the call's other quotas, and an inherited usage has to be read each time.
+/// Holds, slots, waits and lockouts are kept in the store.
 fn is_leased(charges: &[Charge], at: usize) -> bool {
     let charge = &charges[at];
     let inherits = charges[..at]
@@ -206,5 +207,7 @@ fn is_leased(charges: &[Charge], at: usize) -> bool {
     charge.lease != LeaseLength::OFF
         && (charge.action == Action::Take && charge.cost > 0 && !charge.limit.overdraft())
         && charge.role != Role::Quota
+        && (charge.hold, charge.max_wait, charge.lockout) == (None, 0, 0)
+        && charge.limit.algorithm() != Algorithm::Concurrency
         && !inherits
 }

@@ -87,13 +87,13 @@ impl Redis {
         let slots: Vec<_> = charges.iter().map(first_on_its_bucket).collect();
         let mut buckets: Vec<_> = charges
             .iter()
-            .map(|c| *stored.entry(c.bucket).or_default())
+            .map(|c| stored.entry(c.bucket).or_default().clone())
             .collect();
         let outcomes = settle(charges, &slots, &mut buckets, self.now());
         stored.extend(
             slots
                 .iter()
-                .map(|&slot| (charges[slot].bucket, buckets[slot])),
+                .map(|&slot| (charges[slot].bucket, buckets[slot].clone())),
         );
         outcomes
     }
@@ -208,6 +208,6 @@ fn take(algorithm: Algorithm, rate: u64, period: &str, lease: &str) -> Charge {
         role: Role::Enforce,
         on_failure: FailurePolicy::Deny,
         lease: lease.parse().unwrap(),
-        rule: 0,
+        ..Charge::refill(BucketId(1))
     }
 }

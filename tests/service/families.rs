@@ -163,6 +163,7 @@ fn assert_within(
     let (now, period) = (admitted[admitted.len() - 1].0, limit.period().micros());
     let start = now - now % period;
     match limit.algorithm() {
+        Algorithm::Concurrency => unreachable!("no family here has it"),
         Algorithm::TokenBucket => {
             for &(from, _) in admitted {
                 let most = limit.capacity() + limit.rate() * (now - from) / period;

@@ -1,6 +1,7 @@
 //! One behaviour suite for both stores, on a clock that the tests set.
 
 mod behaviour;
+mod holds;
 mod leases;
 mod lua54;
 mod model;
@@ -9,9 +10,7 @@ mod redis_only;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rategate::engine::bucket::{
-    Action, Algorithm, BucketId, Charge, FailurePolicy, Limit, Micros, Outcome, Role,
-};
+use rategate::engine::bucket::{Action, Algorithm, BucketId, Charge, Limit, Micros, Outcome, Role};
 use rategate::store::{Access, Answer, Clock, MemoryStore, RedisStore, Store};
 
 use crate::in_process::connect;
@@ -90,8 +89,6 @@ fn charge(limit: Limit, cost: u64, action: Action) -> Charge {
         cost,
         action,
         role: Role::Enforce,
-        on_failure: FailurePolicy::Local,
-        lease: Default::default(),
-        rule: 0,
+        ..Charge::refill(BucketId(0))
     }
 }

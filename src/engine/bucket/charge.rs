@@ -1,7 +1,6 @@
-//! Settles one call's charges together. A denied call takes nothing, but its overdrafts and refunds
-//! still apply.
+//! What a call asks of a bucket, and what comes of that.
 
-use super::{Bucket, BucketId, LeaseLength, Limit, MAX_TOKENS, Micros, Usage};
+use super::{Bucket, BucketId, Hold, HoldEvent, LeaseLength, Limit, MAX_TOKENS, Micros, Usage};
 
 /// What a call asks of one bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +13,12 @@ pub struct Charge {
     pub role: Role,
     pub on_failure: FailurePolicy,
     pub lease: LeaseLength,
+    /// With a `Take`, a `Settle` or a `Cancel`.
+    pub hold: Option<Hold>,
+    /// A `Take` on a token bucket also fits if there will be room within this many microseconds.
+    pub max_wait: u32,
+    /// A denial shuts the bucket for this many milliseconds.
+    pub lockout: u32,
     /// A digest of the rule's name, by which a full store shares its room among the rules.
     pub rule: u32,
 }
@@ -25,6 +30,14 @@ pub enum Action {
     /// Takes the cost in any case, going into debt if need be.
     Overdraw,
     Refund,
+    /// Frees all that is not leased, and ends a lockout. It makes no use of the charge's limit.
+    Reset,
+    /// Ends the hold. If `replaces`, the cost takes the place of its estimate.
+    Settle {
+        replaces: bool,
+    },
+    /// Undoes a `Take` that opened a hold, as `GiveBack` undoes any other.
+    Cancel,
     /// Adds tokens that a replica admitted without Redis, before the call's other charges are tried.
     Record,
     /// Undoes a `Take` whose call was denied after all, by another shard or by the failure policy.
@@ -72,6 +85,8 @@ pub enum FailurePolicy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Outcome {
     pub wait: Wait,
+    /// It fitted by way of `max_wait`, and its caller must let this many microseconds pass.
+    pub delay: u32,
     pub remaining: u64,
     /// The time until the bucket is full again.
     pub reset_after: Micros,
@@ -80,6 +95,11 @@ pub struct Outcome {
     pub usage: Usage,
     /// The time on the store's clock.
     pub now: Micros,
+    /// The end of the bucket's lockout, or 0.
+    pub locked_until: Micros,
+    pub hold: Option<HoldEvent>,
+    /// The bucket's slots that were found to have ended unsettled.
+    pub expired_slots: u32,
 }
 
 /// How long a charge has to wait. The order is from loosest to tightest.
@@ -100,16 +120,19 @@ impl Charge {
     /// A lease gets a quarter of what is left at most, so that a nearly empty bucket lends nothing.
     pub const LEASE_SHARE: u64 = 4;
 
-    /// A refund of all that is in use, whatever the bucket's algorithm.
+    /// Frees all that is in use, whatever the bucket's algorithm.
     pub fn refill(bucket: BucketId) -> Self {
         Self {
             bucket,
             limit: Limit::one_a_second(),
             cost: Self::MAX_COST,
-            action: Action::Refund,
+            action: Action::Reset,
             role: Role::Shadow,
             on_failure: FailurePolicy::Local,
             lease: LeaseLength::OFF,
+            hold: None,
+            max_wait: 0,
+            lockout: 0,
             rule: 0,
         }
     }
@@ -134,12 +157,13 @@ impl Charge {
         places
     }
 
-    /// How it would go, alone, on a bucket with this usage.
-    pub fn try_on(&self, usage: Usage, now: Micros) -> Outcome {
-        settle(&[*self], &[0], &mut [usage.into()], now)[0]
+    /// What it reads, in the order of its slots: its hold's record if it has one, and its bucket.
+    pub fn ids(&self) -> impl Iterator<Item = BucketId> + use<> {
+        let record = self.hold.map(|hold| hold.record_on(self.bucket));
+        record.into_iter().chain([self.bucket])
     }
 
-    fn needs(&self) -> u64 {
+    pub(super) fn needs(&self) -> u64 {
         match self.action {
             Action::Lease { .. } => Self::LEASE_SHARE * self.cost.max(1),
             _ => self.cost.max(1),
@@ -147,10 +171,10 @@ impl Charge {
     }
 
     /// Whether settling it brings the stored bucket up to date under its limit.
-    fn advances(&self) -> bool {
+    pub(super) fn advances(&self) -> bool {
         !matches!(
             self.action,
-            Action::Inherit | Action::Release { spent: 0, .. }
+            Action::Inherit | Action::Reset | Action::Release { spent: 0, .. }
         )
     }
 }
@@ -158,6 +182,14 @@ impl Charge {
 impl Outcome {
     pub fn fits(&self) -> bool {
         self.wait == Wait::None
+    }
+
+    /// The bucket as the charge left it, but for its leases.
+    pub fn bucket(&self) -> Bucket {
+        Bucket {
+            locked_until: self.locked_until,
+            ..self.usage.into()
+        }
     }
 }
 
@@ -172,111 +204,4 @@ pub fn admits(charges: impl IntoIterator<Item = (Role, bool)>) -> bool {
         }
     }
     quota != Some(false)
-}
-
-/// Applies one call's charges. `slots[i]` is the place in `buckets` of the bucket of `charges[i]`.
-pub fn settle(
-    charges: &[Charge],
-    slots: &[usize],
-    buckets: &mut [Bucket],
-    now: Micros,
-) -> Vec<Outcome> {
-    let mut fits = smallvec::SmallVec::<bool, 16>::new();
-    let mut inherited = None;
-    for (charge, &slot) in charges.iter().zip(slots) {
-        let bucket = &mut buckets[slot];
-        if charge.advances() {
-            *bucket = bucket.advance(&charge.limit, now);
-        }
-        if let Some(inherited) = inherited.take() {
-            bucket.usage = charge.limit.arithmetic().inherit(bucket.usage, inherited);
-        }
-        if charge.action == Action::Inherit {
-            inherited = Some(bucket.advance(&charge.limit, now).usage);
-        }
-        fits.push(apply(charge, bucket, now));
-    }
-
-    let admitted = admits(charges.iter().map(|c| c.role).zip(fits.iter().copied()));
-    let charges = charges.iter().zip(slots).zip(fits);
-    charges
-        .map(|((charge, &slot), fits)| {
-            let bucket = &mut buckets[slot];
-            let taken = match charge.action {
-                Action::Take => admitted && fits,
-                Action::Lease { .. } => fits,
-                _ => false,
-            };
-            if taken && charge.action == Action::Take || charge.action == Action::Overdraw {
-                bucket.usage = charge.limit.take(bucket.usage, charge.cost);
-            }
-            let usage = match charge.advances() {
-                true => bucket.usage,
-                false => bucket.advance(&charge.limit, now).usage,
-            };
-            outcome(charge, usage, fits, taken, now)
-        })
-        .collect()
-}
-
-/// Does the part of a charge that does not wait for its call's decision, and says whether it fits.
-fn apply(charge: &Charge, bucket: &mut Bucket, now: Micros) -> bool {
-    let (limit, cost, arithmetic) = (&charge.limit, charge.cost, charge.limit.arithmetic());
-    match charge.action {
-        Action::Take | Action::Overdraw | Action::Lease { .. } => {
-            let fits = limit.remaining(bucket.usage, now) >= charge.needs();
-            if let (Action::Lease { length }, true, 1..) = (charge.action, fits, cost) {
-                bucket.lease(
-                    cost,
-                    arithmetic.lease_end(limit, bucket.usage, now + length),
-                );
-            }
-            return fits;
-        }
-        Action::Refund => bucket.change_unleased(|usage| arithmetic.refund(usage, cost)),
-        Action::Record => bucket.usage = arithmetic.record(limit, bucket.usage, cost, now),
-        Action::GiveBack { lapses_at } => {
-            let now = now.max(bucket.usage.at);
-            if now < lapses_at {
-                bucket.change_unleased(|usage| {
-                    arithmetic.give_back(limit, usage, cost, now, lapses_at)
-                });
-            }
-        }
-        Action::Release { ends_at, spent } if now < ends_at => bucket.release(ends_at, cost, spent),
-        Action::Release { .. } | Action::Inherit => {}
-    }
-    true
-}
-
-fn outcome(charge: &Charge, usage: Usage, fits: bool, taken: bool, now: Micros) -> Outcome {
-    let (limit, arithmetic) = (&charge.limit, charge.limit.arithmetic());
-    let remaining = limit.remaining(usage, now);
-    let wait = match charge.needs() {
-        _ if fits => Wait::None,
-        needs if needs > limit.capacity() => Wait::Forever,
-        // A refund later in the same call made room.
-        needs if needs <= remaining => Wait::For(0),
-        needs => Wait::For(
-            arithmetic
-                .available_at(limit, usage, needs)
-                .saturating_sub(now),
-        ),
-    };
-    Outcome {
-        wait,
-        remaining,
-        reset_after: limit.full_at(usage).saturating_sub(now),
-        undo: (taken && charge.cost > 0).then(|| match charge.action {
-            Action::Lease { length } => Action::Release {
-                ends_at: arithmetic.lease_end(limit, usage, now + length),
-                spent: 0,
-            },
-            _ => Action::GiveBack {
-                lapses_at: arithmetic.lapses_at(limit, usage),
-            },
-        }),
-        usage,
-        now,
-    }
 }

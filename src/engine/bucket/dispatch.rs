@@ -1,6 +1,7 @@
 //! Hands a limit's arithmetic to its algorithm.
 
 use super::arithmetic::Arithmetic;
+use super::concurrency::Concurrency;
 use super::fixed_window::FixedWindow;
 use super::sliding_window::SlidingWindow;
 use super::token_bucket::TokenBucket;
@@ -12,6 +13,7 @@ impl Limit {
             Algorithm::TokenBucket => &TokenBucket,
             Algorithm::FixedWindow => &FixedWindow,
             Algorithm::SlidingWindow => &SlidingWindow,
+            Algorithm::Concurrency => &Concurrency,
         }
     }
 
@@ -36,5 +38,12 @@ impl Limit {
 
     pub fn take(&self, usage: Usage, cost: u64) -> Usage {
         usage.with_more(cost, self.ceiling())
+    }
+
+    /// Like [`Self::take`], but all that does not fit becomes debt.
+    pub(super) fn take_on_credit(&self, usage: Usage, cost: u64) -> Usage {
+        let usage = usage.with_more(cost, self.most_owed());
+        let owes = usage.used > self.capacity();
+        Usage { owes, ..usage }
     }
 }

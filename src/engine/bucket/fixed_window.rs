@@ -1,4 +1,5 @@
-//! The fixed window. It admits `capacity` tokens in each window, and then starts again from 0.
+//! The fixed window. It admits `capacity` tokens in each window, and then starts again from 0,
+//! or from the debt that is left: 250 owed under a limit of 100 start the next window at 150.
 
 use super::arithmetic::{Arithmetic, LONGEST_STEP_WAITED};
 use super::{Limit, Micros, Usage};
@@ -12,11 +13,22 @@ impl Arithmetic for FixedWindow {
             // moves along.
             let Usage { used, .. } = usage.with_more(usage.carry, limit.capacity());
             let at = limit.period().window(now).start;
-            return Usage { at, used, carry: 0 };
+            return Usage {
+                at,
+                used,
+                carry: 0,
+                ..usage
+            };
         }
         // After a shorter step back, the bucket stays in the later window.
         match limit.period().window(now.max(usage.at)).start {
             at if at == usage.at => usage,
+            at if usage.owes && at > usage.at => Usage {
+                at,
+                used: debt_at(limit, usage, at, 0),
+                carry: 0,
+                ..usage
+            },
             at => Usage {
                 at,
                 ..Usage::default()
@@ -24,12 +36,13 @@ impl Arithmetic for FixedWindow {
         }
     }
 
-    fn available_at(&self, limit: &Limit, usage: Usage, _tokens: u64) -> Micros {
-        self.full_at(limit, usage)
+    fn available_at(&self, limit: &Limit, usage: Usage, tokens: u64) -> Micros {
+        let missing = (usage.used + tokens).saturating_sub(limit.capacity());
+        repaid_at(limit, usage, missing)
     }
 
     fn full_at(&self, limit: &Limit, usage: Usage) -> Micros {
-        limit.period().window(usage.at).end
+        repaid_at(limit, usage, usage.used)
     }
 
     fn refund(&self, usage: Usage, cost: u64) -> Usage {
@@ -42,15 +55,36 @@ impl Arithmetic for FixedWindow {
     }
 
     fn lapses_at(&self, limit: &Limit, usage: Usage) -> Micros {
-        self.full_at(limit, usage)
+        limit.period().window(usage.at).end
     }
 
     /// The inherited count also grows by the calls that other rules decide, so it is read each time.
     fn inherit(&self, own: Usage, inherited: Usage) -> Usage {
         Usage {
-            at: own.at,
             used: own.used.max(inherited.used),
             carry: own.carry.max(inherited.carry),
+            ..own
         }
+    }
+}
+
+/// The debt that is left at the start of the window which is `back` before the one at `start`.
+pub(super) fn debt_at(limit: &Limit, usage: Usage, start: Micros, back: u64) -> u64 {
+    let windows = limit
+        .period()
+        .windows_in(start - usage.at)
+        .saturating_sub(back);
+    usage
+        .used
+        .saturating_sub(windows.saturating_mul(limit.capacity()))
+}
+
+/// The start of the first later window by which `tokens` of the count are gone.
+pub(super) fn repaid_at(limit: &Limit, usage: Usage, tokens: u64) -> Micros {
+    match usage.owes {
+        true => limit
+            .period()
+            .start_after(usage.at, tokens.div_ceil(limit.capacity()).max(1)),
+        false => limit.period().window(usage.at).end,
     }
 }

@@ -15,6 +15,14 @@ pub enum Algorithm {
     TokenBucket,
     FixedWindow,
     SlidingWindow,
+    /// `rate` holds at a time, each for `period` unless it is renewed or settled.
+    Concurrency,
+}
+
+impl Algorithm {
+    pub fn is_window(self) -> bool {
+        matches!(self, Self::FixedWindow | Self::SlidingWindow)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,7 +39,7 @@ pub struct Limit {
 pub enum LimitError {
     #[error("`{0}` must be between 1 and 10^12")]
     OutOfRange(&'static str),
-    #[error("`burst` applies only to the token_bucket algorithm; a window holds `rate`")]
+    #[error("`burst` applies only to the token_bucket algorithm; the others hold `rate`")]
     BurstOnWindow,
     #[error("at this rate `burst` would take more than ten years to refill")]
     SlowRefill,
@@ -102,6 +110,12 @@ impl Limit {
         self.capacity * if self.overdraft { 2 } else { 1 }
     }
 
+    /// The most that can be in use with debt that is owed in full: what takes ten years to repay.
+    pub fn most_owed(&self) -> u64 {
+        let (repaid, _) = self.refill.tokens_in(LONGEST_REFILL, 0);
+        repaid.saturating_add(self.capacity).min(4 * MAX_TOKENS)
+    }
+
     /// The rate in lowest terms: this many tokens in this many microseconds.
     pub fn lowest_terms(&self) -> (u64, Micros) {
         (self.refill.tokens, self.refill.every)
@@ -113,6 +127,10 @@ impl Limit {
         let (mine, theirs) = (self.period.micros(), other.period.micros());
         let slower = times(self.rate, theirs) <= times(other.rate, mine);
         match (self.algorithm, other.algorithm) {
+            (Algorithm::Concurrency, Algorithm::Concurrency) => {
+                self.rate <= other.rate && mine >= theirs
+            }
+            (Algorithm::Concurrency, _) | (_, Algorithm::Concurrency) => false,
             (Algorithm::TokenBucket, Algorithm::TokenBucket) => {
                 slower && self.capacity <= other.capacity
             }

@@ -80,6 +80,25 @@ impl Period {
         let first = month_of(time) / months * months;
         start_of_month(first)..start_of_month(first + months)
     }
+
+    /// How many windows lie between the starts of two.
+    pub(super) fn windows_in(self, span: Micros) -> u64 {
+        (span + self.mean() / 2) / self.mean()
+    }
+
+    /// The start of the window that is `count` after the one which begins at `start`.
+    pub(super) fn start_after(self, start: Micros, count: u64) -> Micros {
+        let span = count.saturating_mul(self.mean()).min(100 * 366 * DAY);
+        self.window(start + span + self.mean() / 2).start
+    }
+
+    /// No run of calendar months is more than a few days from its share of this.
+    fn mean(self) -> Micros {
+        match self.months {
+            0 => self.length,
+            months => u64::from(months) * 2_629_746 * SECOND,
+        }
+    }
 }
 
 /// Months since January 1970.

@@ -2,7 +2,7 @@
 //! overlaps. A quarter into a minute, 80 calls in the previous minute count as 60.
 
 use super::arithmetic::Arithmetic;
-use super::fixed_window::FixedWindow;
+use super::fixed_window::{FixedWindow, debt_at, repaid_at};
 use super::{Limit, Micros, Usage};
 
 pub(super) struct SlidingWindow;
@@ -10,13 +10,12 @@ pub(super) struct SlidingWindow;
 impl Arithmetic for SlidingWindow {
     fn advance(&self, limit: &Limit, usage: Usage, now: Micros) -> Usage {
         let advanced = FixedWindow.advance(limit, usage, now);
-        match advanced.at > usage.at && FixedWindow.full_at(limit, usage) == advanced.at {
-            true => Usage {
-                carry: usage.used,
-                ..advanced
-            },
-            false => advanced,
-        }
+        let carry = match advanced.at > usage.at {
+            true if usage.owes => without_debt(limit, debt_at(limit, usage, advanced.at, 1)),
+            true if limit.period().window(usage.at).end == advanced.at => usage.used,
+            _ => advanced.carry,
+        };
+        Usage { carry, ..advanced }
     }
 
     /// The previous window's share is rounded up.
@@ -30,7 +29,11 @@ impl Arithmetic for SlidingWindow {
         usage.used + previous.div_ceil(length.into()) as u64
     }
 
-    fn available_at(&self, limit: &Limit, usage: Usage, tokens: u64) -> Micros {
+    fn available_at(&self, limit: &Limit, mut usage: Usage, tokens: u64) -> Micros {
+        if usage.owes && usage.used > limit.capacity() {
+            let last_window = repaid_at(limit, usage, usage.used - limit.capacity());
+            usage = self.advance(limit, usage, last_window);
+        }
         let this = limit.period().window(usage.at);
         // If this window's own count leaves no room, the wait goes on into the next.
         let (window, previous, room) = match limit.capacity().checked_sub(usage.used + tokens) {
@@ -57,9 +60,9 @@ impl Arithmetic for SlidingWindow {
     /// What this window's count cannot cover comes off the previous one's.
     fn refund(&self, usage: Usage, cost: u64) -> Usage {
         Usage {
-            at: usage.at,
             used: usage.used.saturating_sub(cost),
             carry: usage.carry.saturating_sub(cost.saturating_sub(usage.used)),
+            ..usage
         }
     }
 

@@ -16,7 +16,11 @@ impl Arithmetic for TokenBucket {
         }
         // The limit may have been edited. Usage above a lowered burst is forgotten, and so is a
         // carry that this rate could not have left.
-        let used = usage.used.min(limit.ceiling());
+        let used = if usage.owes {
+            usage.used
+        } else {
+            usage.used.min(limit.ceiling())
+        };
         let fits_this_rate = usage.carry < refill.tokens.min(refill.every);
         let carry = if fits_this_rate { usage.carry } else { 0 };
 
@@ -35,6 +39,7 @@ impl Arithmetic for TokenBucket {
                 at: now - progress / refill.tokens,
                 used: used - returned,
                 carry: progress % refill.tokens,
+                ..usage
             },
         }
     }
@@ -98,6 +103,7 @@ impl Arithmetic for TokenBucket {
                 at: now,
                 used: usage.used.saturating_sub(owed + u64::from(part > 0)),
                 carry: 0,
+                ..usage
             },
         }
     }

@@ -30,6 +30,9 @@ pub struct Usage {
     pub used: u64,
     /// Token bucket: refill too small to be a microsecond. Sliding window: the last window's count.
     pub carry: u64,
+    /// What is in use above the capacity is debt from a settlement or a booking. It is owed in full,
+    /// where any other excess is forgotten.
+    pub owes: bool,
 }
 
 impl Usage {

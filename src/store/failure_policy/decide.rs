@@ -81,7 +81,11 @@ impl ChargeState<'_> {
         match *self.remote {
             Answer::Counted(outcome) => Some(outcome),
             // A denial and a cost of 0 need no write, so they are exact even if writes are refused.
-            Answer::NotStored(outcome) if denied || self.charge.cost == 0 => outcome,
+            Answer::NotStored(outcome)
+                if denied || self.charge.cost == 0 && self.charge.hold.is_none() =>
+            {
+                outcome
+            }
             _ => None,
         }
     }

@@ -93,8 +93,7 @@ fn take(cost: u64, on_failure: FailurePolicy) -> Charge {
         action: Action::Take,
         role: Role::Enforce,
         on_failure,
-        lease: Default::default(),
-        rule: 0,
+        ..Charge::refill(BucketId(1))
     }
 }
 

@@ -293,6 +293,7 @@ fn in_background(charge: &Charge, action: Action, cost: u64) -> Charge {
         action,
         cost,
         role: Role::Shadow,
+        hold: None,
         ..*charge
     }
 }

@@ -9,30 +9,35 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::shard::{Shard, Source};
 use super::store::MemoryStore;
-use crate::engine::bucket::{Action, BucketId, Charge, Micros, Role, Usage};
+use crate::engine::bucket::{Action, Bucket, BucketId, Charge, Micros, Role, Usage};
 
 impl MemoryStore {
     /// Sets the bucket to Redis's usage plus what is pending: 900 in Redis and 20 pending make 920.
-    pub fn follow(&self, charge: &Charge, in_redis: Usage) {
+    pub fn follow(&self, charge: &Charge, in_redis: Bucket) {
         self.update(charge, in_redis, |_, _| true);
     }
 
     /// Like [`Self::follow`], but never lowers the number of tokens in use here.
-    pub fn follow_upwards(&self, charge: &Charge, in_redis: Usage) {
+    pub fn follow_upwards(&self, charge: &Charge, in_redis: Bucket) {
         self.update(charge, in_redis, |shard, usage| {
             let now = self.clock.now();
             charge.limit.in_use(charge.limit.advance(usage, now), now) > shard.in_use(charge, now)
         });
     }
 
-    fn update(&self, charge: &Charge, mut usage: Usage, replaces: impl Fn(&Shard, Usage) -> bool) {
+    fn update(
+        &self,
+        charge: &Charge,
+        mut bucket: Bucket,
+        replaces: impl Fn(&Shard, Usage) -> bool,
+    ) {
         let (shard, now) = (&mut *self.shard(charge.bucket).lock(), self.clock.now());
         if let Some(pending) = shard.take_pending(charge.bucket, now) {
-            usage = charge.limit.take(usage, pending.cost);
+            bucket.usage = charge.limit.take(bucket.usage, pending.cost);
             shard.pending.insert(charge.bucket, pending);
         }
-        if replaces(shard, usage) {
-            shard.put(charge, usage, Source::Redis, now);
+        if replaces(shard, bucket.usage) {
+            shard.put(charge, &bucket, Source::Redis, now);
         }
     }
 
@@ -45,8 +50,14 @@ impl MemoryStore {
             .map_or(0, |pending| pending.cost);
         let cost = match charge.action {
             Action::Take | Action::Overdraw | Action::Record => before + charge.cost,
-            Action::Refund | Action::GiveBack { .. } => before.saturating_sub(charge.cost),
-            Action::Inherit | Action::Lease { .. } | Action::Release { .. } => before,
+            Action::Refund | Action::Reset | Action::GiveBack { .. } => {
+                before.saturating_sub(charge.cost)
+            }
+            Action::Inherit
+            | Action::Lease { .. }
+            | Action::Release { .. }
+            | Action::Settle { .. }
+            | Action::Cancel => before,
         };
         let cost = cost.min(shard.in_use(charge, self.clock.now()));
         let (action, role) = (Action::Record, Role::Shadow);
@@ -57,6 +68,7 @@ impl MemoryStore {
                     cost,
                     action,
                     role,
+                    hold: None,
                     ..*charge
                 },
             );

@@ -4,11 +4,13 @@ use std::cmp::Reverse;
 
 use foldhash::HashMap;
 
-use crate::engine::bucket::{BucketId, Charge, Micros, Usage};
+use crate::engine::bucket::{Bucket, BucketId, Charge, Micros, Usage};
 
 #[repr(align(64))]
 pub(super) struct Shard {
     buckets: HashMap<BucketId, Stored>,
+    /// The whole of those few buckets that have more to them than `Stored` holds.
+    unusual: HashMap<BucketId, Bucket>,
     /// What Redis still lacks, as one charge for each bucket.
     pub pending: HashMap<BucketId, Charge>,
     cap: usize,
@@ -18,7 +20,8 @@ pub(super) struct Shard {
 }
 
 struct Stored {
-    usage: Usage,
+    /// Its usage's `at`, `used` and `carry`.
+    usage: [u64; 3],
     full_at: Micros,
     rule: u32,
     /// The share of its capacity that was in use after the latest call, out of `u16::MAX`.
@@ -26,6 +29,25 @@ struct Stored {
     /// It was added after the latest sweep.
     is_new: bool,
     source: Source,
+}
+
+impl Stored {
+    fn new(
+        usage: Usage,
+        full_at: Micros,
+        charge: &Charge,
+        share_used: f32,
+        source: Source,
+    ) -> Self {
+        Self {
+            usage: [usage.at, usage.used, usage.carry],
+            full_at,
+            rule: charge.rule,
+            share_used: (share_used * f32::from(u16::MAX)) as u16,
+            is_new: true,
+            source,
+        }
+    }
 }
 
 /// Who decided the latest call on a bucket.
@@ -40,6 +62,7 @@ impl Shard {
     pub fn new(cap: usize) -> Self {
         Self {
             buckets: HashMap::default(),
+            unusual: HashMap::default(),
             pending: HashMap::default(),
             cap,
             sweep_at: 0,
@@ -51,39 +74,77 @@ impl Shard {
     }
 
     /// As in Redis, a bucket expires when it is full again by the limit that last charged it.
-    pub fn get(&self, id: BucketId, now: Micros) -> Usage {
-        let stored = self.buckets.get(&id).filter(|stored| stored.full_at > now);
-        stored.map_or_else(Usage::default, |stored| stored.usage)
-    }
-
-    /// The tokens in use now in the charge's bucket.
-    pub fn in_use(&self, Charge { bucket, limit, .. }: &Charge, now: Micros) -> u64 {
-        limit.in_use(limit.advance(self.get(*bucket, now), now), now)
-    }
-
-    /// Stores the usage of the charge's bucket.
-    pub fn put(&mut self, charge: &Charge, usage: Usage, source: Source, now: Micros) {
-        if usage.is_unused() {
-            self.buckets.remove(&charge.bucket);
-            return;
-        }
-        let share_used =
-            charge.limit.in_use(usage, usage.at) as f32 / charge.limit.capacity() as f32;
-        let stored = |is_new| Stored {
-            usage,
-            full_at: charge.limit.full_at(usage),
-            rule: charge.rule,
-            share_used: (share_used * f32::from(u16::MAX)) as u16,
-            is_new,
-            source,
+    pub fn get(&self, id: BucketId, now: Micros) -> Bucket {
+        let Some(stored) = self.buckets.get(&id).filter(|stored| stored.full_at > now) else {
+            return Bucket::default();
         };
-        match self.buckets.get_mut(&charge.bucket) {
-            Some(place) => *place = stored(place.is_new),
+        let ([at, used, carry], owes) = (stored.usage, false);
+        self.unusual.get(&id).map_or_else(
+            || {
+                Usage {
+                    at,
+                    used,
+                    carry,
+                    owes,
+                }
+                .into()
+            },
+            Bucket::clone,
+        )
+    }
+
+    /// The tokens in use now in the charge's bucket, apart from slots.
+    pub fn in_use(&self, Charge { bucket, limit, .. }: &Charge, now: Micros) -> u64 {
+        limit.in_use(limit.advance(self.get(*bucket, now).usage, now), now)
+    }
+
+    /// Stores the charge's bucket.
+    pub fn put(&mut self, charge: &Charge, bucket: &Bucket, source: Source, now: Micros) {
+        let (limit, usage) = (&charge.limit, bucket.usage);
+        let share_used = match bucket.locked_until {
+            0 => limit.in_use(usage, usage.at) as f32 / limit.capacity() as f32,
+            _ => 1.0,
+        };
+        let stored = Stored::new(usage, bucket.full_at(limit), charge, share_used, source);
+        self.store(charge.bucket, (!bucket.is_unused()).then_some(stored), now);
+        if usage.owes || bucket.locked_until > 0 || !bucket.leased.is_empty() {
+            self.unusual.insert(charge.bucket, bucket.clone());
+        } else if !self.unusual.is_empty() {
+            self.unusual.remove(&charge.bucket);
+        }
+    }
+
+    /// Stores the record of the charge's hold. It counts as unused, so a full store drops it before
+    /// its rule's buckets, and its estimate then stands.
+    pub fn put_record(
+        &mut self,
+        id: BucketId,
+        record: Usage,
+        until: Micros,
+        charge: &Charge,
+        now: Micros,
+    ) {
+        let stored = Stored::new(record, until, charge, 0.0, Source::Memory);
+        self.store(id, (!record.is_unused()).then_some(stored), now);
+    }
+
+    fn store(&mut self, id: BucketId, stored: Option<Stored>, now: Micros) {
+        let Some(stored) = stored else {
+            self.buckets.remove(&id);
+            return;
+        };
+        match self.buckets.get_mut(&id) {
+            Some(place) => {
+                *place = Stored {
+                    is_new: place.is_new,
+                    ..stored
+                }
+            }
             None => {
                 if self.buckets.len() >= self.sweep_at {
                     self.sweep(now);
                 }
-                self.buckets.insert(charge.bucket, stored(true));
+                self.buckets.insert(id, stored);
             }
         }
     }
@@ -98,6 +159,7 @@ impl Shard {
         self.buckets
             .values_mut()
             .for_each(|stored| stored.is_new = false);
+        self.unusual.retain(|id, _| self.buckets.contains_key(id));
         self.pending.retain(|id, _| self.buckets.contains_key(id));
         // Sweeping at least this often shows which rule is adding buckets now.
         let len = self.buckets.len();
@@ -152,7 +214,7 @@ mod tests {
         let usage = Usage {
             at: 1,
             used: 1,
-            carry: 0,
+            ..Usage::default()
         };
         let mut shard = Shard::new(cap);
         for caller in 0..20_000 {
@@ -160,7 +222,7 @@ mod tests {
                 limit,
                 ..Charge::refill(BucketId(caller))
             };
-            shard.put(&charge, usage, Source::Redis, 1);
+            shard.put(&charge, &usage.into(), Source::Redis, 1);
             assert!(shard.buckets.capacity() <= needed.capacity(), "{caller}");
         }
     }

@@ -1,13 +1,13 @@
 //! Settles a call on buckets that are spread over shards, each with its own lock.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::shard::{Shard, Source};
-use crate::engine::bucket::{Action, BucketId, Charge, Outcome, settle};
+use crate::engine::bucket::{Action, BucketId, Charge, HoldEvent, Outcome, settle};
 use crate::store::clock::Clock;
 use crate::store::interface::{Access, Answer, Store};
 
@@ -26,6 +26,7 @@ pub struct MemoryStore {
     /// Whether any shard may have a pending charge. While it is false, as it is outside outages, a
     /// call need not lock its buckets' shards to look for one.
     pub(super) has_pending: AtomicBool,
+    has_held: AtomicBool,
 }
 
 impl MemoryStore {
@@ -36,14 +37,14 @@ impl MemoryStore {
             shards: (0..count).map(shard).collect(),
             clock,
             has_pending: AtomicBool::new(false),
+            has_held: AtomicBool::new(false),
         }
     }
 
-    /// Settles one call. The outcomes are in the order of the charges. Leases save a round trip,
-    /// so none is taken from memory, and it keeps no record of them.
+    /// Settles one call. The outcomes are in the order of the charges.
     pub fn settle(&self, charges: &[Charge], access: Access) -> Vec<Outcome> {
         // Every call locks its shards in ascending order, so that two calls cannot deadlock.
-        let mut ids: Few<BucketId> = charges.iter().map(|charge| charge.bucket).collect();
+        let mut ids: Few<BucketId> = charges.iter().flat_map(Charge::ids).collect();
         ids.sort_unstable();
         ids.dedup();
         let mut locked: Few<usize> = ids.iter().map(|&id| self.shard_of(id)).collect();
@@ -54,19 +55,33 @@ impl MemoryStore {
         let now = self.clock.now();
         let mut buckets: Few<_> = ids
             .iter()
-            .map(|&id| shards[lock_of(id)].get(id, now).into())
+            .map(|&id| shards[lock_of(id)].get(id, now))
             .collect();
-        let slot_of = |charge: &Charge| ids.partition_point(|id| *id < charge.bucket);
-        let slots: Few<usize> = charges.iter().map(slot_of).collect();
+        let slot_of = |id: BucketId| ids.partition_point(|&other| other < id);
+        let slots: Few<usize> = charges.iter().flat_map(Charge::ids).map(slot_of).collect();
         let outcomes = settle(charges, &slots, &mut buckets, now);
 
-        for (charge, slot) in charges.iter().zip(slots) {
-            if access == Access::Write && charge.action != Action::Inherit {
-                let usage = buckets[slot].usage;
-                shards[lock_of(charge.bucket)].put(charge, usage, Source::Memory, now);
+        for (charge, outcome) in charges.iter().zip(&outcomes) {
+            if access == Access::DryRun || charge.action == Action::Inherit {
+                continue;
+            }
+            let id = charge.bucket;
+            shards[lock_of(id)].put(charge, &buckets[slot_of(id)], Source::Memory, now);
+            if let Some(hold) = charge
+                .hold
+                .filter(|_| outcome.hold > Some(HoldEvent::Unknown))
+            {
+                let (id, until) = (hold.record_on(id), now + hold.lifetime(&charge.limit));
+                shards[lock_of(id)].put_record(id, buckets[slot_of(id)].usage, until, charge, now);
+                self.has_held.store(true, Relaxed);
             }
         }
         outcomes
+    }
+
+    /// Whether a hold has ever been opened here.
+    pub fn has_held(&self) -> bool {
+        self.has_held.load(Relaxed)
     }
 
     /// How many buckets are held. This includes those that have refilled but have not been swept
@@ -99,7 +114,7 @@ mod tests {
     use std::sync::atomic::{AtomicU64, Ordering};
 
     use super::*;
-    use crate::engine::bucket::{Algorithm, FailurePolicy, Limit, Period, Role};
+    use crate::engine::bucket::{Algorithm, Limit, Period, Role};
 
     fn take_under(store: &MemoryStore, rule: u32, caller: u128, cost: u64) -> bool {
         let bucket = caller << 32 | u128::from(rule);
@@ -109,9 +124,8 @@ mod tests {
             cost,
             action: Action::Take,
             role: Role::Enforce,
-            on_failure: FailurePolicy::Local,
-            lease: Default::default(),
             rule,
+            ..Charge::refill(BucketId(0))
         };
         store.settle(&[charge], Access::Write)[0].fits()
     }

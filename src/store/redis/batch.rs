@@ -15,14 +15,15 @@ use crate::store::interface::Access;
 const SOURCE: &str = concat!(
     include_str!("script/arguments.lua"),
     include_str!("script/algorithms.lua"),
-    include_str!("script/leases.lua"),
+    include_str!("script/state.lua"),
+    include_str!("script/holds.lua"),
     include_str!("script/charge.lua"),
 );
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
 pub(super) struct Batch<'a> {
     calls: Vec<&'a [Charge]>,
-    /// For each charge of each call, the place of its bucket among the keys.
+    /// For each charge of each call, the places of its ids among the keys.
     slots: Vec<usize>,
     routing_key: Option<&'a [u8]>,
     keys: Vec<u8>,
@@ -53,7 +54,7 @@ impl<'a> Batch<'a> {
         let mut slots = Vec::with_capacity(count);
         let (mut slot_of, mut number_of) = (HashMap::with_capacity(count), HashMap::new());
         let (mut kinds, mut steps) = (ByteBuf::new(), ByteBuf::with_capacity(4 * count));
-        let (mut current_kind, mut step_count) = (None, count);
+        let (mut current_kind, mut step_count) = (None, 0);
 
         for charges in &calls {
             for (place, charge) in (1..).zip(*charges) {
@@ -69,13 +70,16 @@ impl<'a> Batch<'a> {
                     let Ok(_) = write_sint(&mut steps, -number);
                     step_count += 1;
                 }
-                let next = slot_of.len();
-                let slot = *slot_of.entry(charge.bucket).or_insert_with(|| {
-                    keys.extend_from_slice(writer.key(charge.bucket));
-                    next
-                });
-                slots.push(slot);
-                write_number(&mut steps, slot as u64 + 1);
+                for id in charge.ids() {
+                    let next = slot_of.len();
+                    let slot = *slot_of.entry(id).or_insert_with(|| {
+                        keys.extend_from_slice(writer.key(id));
+                        next
+                    });
+                    slots.push(slot);
+                    write_number(&mut steps, slot as u64 + 1);
+                    step_count += 1;
+                }
             }
         }
 
@@ -126,7 +130,11 @@ impl<'a> Batch<'a> {
         let mut slots = self.slots.as_slice();
         let outcomes = self.calls.iter().map(|charges| {
             let own;
-            (own, slots) = slots.split_at(charges.len());
+            let holds = charges
+                .iter()
+                .filter(|charge| charge.hold.is_some())
+                .count();
+            (own, slots) = slots.split_at(charges.len() + holds);
             match refusal {
                 None => settle(charges, own, &mut buckets, now),
                 Some(_) => try_without_storing(charges, own, &buckets, now),
@@ -144,22 +152,29 @@ fn try_without_storing(
     now: Micros,
 ) -> Vec<Outcome> {
     let mut outcomes = settle(charges, slots, &mut found.to_vec(), now);
-    for ((outcome, charge), &slot) in outcomes.iter_mut().zip(charges).zip(slots) {
-        (outcome.usage, outcome.undo) = (found[slot].advance(&charge.limit, now).usage, None);
+    let mut slots = slots.iter();
+    for (outcome, charge) in outcomes.iter_mut().zip(charges) {
+        if let Some(&slot) = slots.nth(charge.hold.is_some().into()) {
+            let mut bucket = found[slot].clone();
+            bucket.advance(&charge.limit, now);
+            (outcome.usage, outcome.undo) = (bucket.usage, None);
+        }
     }
     outcomes
 }
 
 /// What the script needs to know of a charge, apart from its bucket. Most charges of a batch have
 /// the same fields, so each distinct set is sent only once.
-fn charge_fields(charge: &Charge, ends_call: bool) -> [u64; 12] {
+fn charge_fields(charge: &Charge, ends_call: bool) -> [u64; 15] {
     let limit = &charge.limit;
     let (algorithm, (tokens, span)) = match limit.algorithm() {
         Algorithm::TokenBucket => (1, limit.lowest_terms()),
         Algorithm::FixedWindow => (2, (0, limit.period().micros())),
         Algorithm::SlidingWindow => (3, (0, limit.period().micros())),
+        Algorithm::Concurrency => (4, (0, limit.period().micros())),
     };
-    let (action, time, spent) = match charge.action {
+    let (action, time, amount) = match charge.action {
+        Action::Take if charge.max_wait > 0 => (0, 0, limit.most_owed()),
         Action::Take => (0, 0, 0),
         Action::Overdraw => (1, 0, 0),
         Action::Refund => (2, 0, 0),
@@ -168,6 +183,10 @@ fn charge_fields(charge: &Charge, ends_call: bool) -> [u64; 12] {
         Action::Record => (5, 0, 0),
         Action::Lease { length } => (6, length, 0),
         Action::Release { ends_at, spent } => (7, ends_at, spent),
+        Action::Reset => (8, 0, 0),
+        Action::Settle { replaces: true } => (9, 0, limit.most_owed()),
+        Action::Settle { replaces: false } => (10, 0, 0),
+        Action::Cancel => (11, 0, limit.most_owed()),
     };
     let role = match charge.role {
         Role::Enforce => 0,
@@ -185,7 +204,10 @@ fn charge_fields(charge: &Charge, ends_call: bool) -> [u64; 12] {
         action,
         role,
         time,
-        spent,
+        amount,
+        charge.hold.map_or(0, |hold| hold.lifetime(limit)),
+        charge.max_wait.into(),
+        charge.lockout.into(),
         ends_call.into(),
     ]
 }
@@ -223,28 +245,27 @@ fn read_reply(reply: &Value, count: usize) -> Option<(Micros, Vec<Bucket>, Optio
 }
 
 /// A bucket as the script stores it, in big-endian numbers: its usage in a short or a long form,
-/// and after the long form its two groups of leases, if it has any.
+/// and after the long form its lockout, whether it owes, and its leases, if it has any of those.
 fn read_value(mut value: &[u8]) -> Option<Bucket> {
-    let (widths, has_leases) = match value.len() {
-        12 => ([7, 3, 2], false),
-        length => ([7, 6, 6], length == 45),
-    };
+    let length = value.len();
     let mut number = |width: usize| {
         let bytes = value.split_off(..width)?.iter();
         let number = bytes.fold(0, |number, &byte| number << 8 | u64::from(byte));
         // Within this bound the arithmetic cannot overflow.
         (number < 1 << 53).then_some(number)
     };
-    let [at, used, carry] = widths.map(&mut number);
+    let [at, used, carry] = if length == 12 { [7, 3, 2] } else { [7, 6, 6] }.map(&mut number);
     let mut bucket = Bucket::from(Usage {
         at: at?,
         used: used?,
         carry: carry?,
+        owes: false,
     });
-    if has_leases {
-        for group in &mut bucket.leased {
+    if let Some(for_leases) = length.checked_sub(27) {
+        (bucket.locked_until, bucket.usage.owes) = (number(7)?, number(1)? > 0);
+        for _ in 0..for_leases / 13 {
             let (ends_at, tokens) = (number(7)?, number(6)?);
-            *group = Leased { ends_at, tokens };
+            bucket.leased.push(Leased { ends_at, tokens });
         }
     }
     (bucket.leased_tokens() <= bucket.usage.used).then_some(bucket)

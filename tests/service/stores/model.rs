@@ -45,6 +45,7 @@ impl Model {
     fn used(&self, now: Micros) -> u64 {
         let [previous, start, end] = self.windows(now);
         match self.limit.algorithm() {
+            Algorithm::Concurrency => unreachable!("holds.rs has its model"),
             Algorithm::TokenBucket => self.level(now).div_ceil(self.period()) as u64,
             Algorithm::FixedWindow => self.count(start),
             Algorithm::SlidingWindow => {
@@ -172,9 +173,7 @@ fn any_call(rng: &mut Rng, round: usize, models: &[Model]) -> Vec<Charge> {
             _ => Action::Take,
         },
         role: [Role::Enforce, Role::Enforce, Role::Quota, Role::Shadow][rng.usize(..4)],
-        on_failure: FailurePolicy::Local,
-        lease: Default::default(),
-        rule: 0,
+        ..Charge::refill(BucketId(0))
     });
     charges.collect()
 }

@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use redis::{RedisError, RedisResult, Value};
 use tokio::time::{Instant, sleep};
 
-use crate::engine::bucket::{Charge, Outcome, Usage, Wait};
+use crate::engine::bucket::{Charge, Outcome, settle};
 use crate::store::interface::Access;
 use crate::store::redis::batch::Settled;
 use crate::store::redis::connection::{Connection, Connector};
@@ -126,12 +126,13 @@ impl Connection for ScriptedRedis {
 /// Reports the charge's cost as `remaining`, so that a test can tell whose outcome it has got.
 fn echo(charge: &Charge) -> Outcome {
     Outcome {
-        wait: Wait::None,
         remaining: charge.cost,
-        reset_after: 0,
-        undo: None,
-        usage: Usage::default(),
-        now: 0,
+        ..settle(
+            &[Charge::refill(charge.bucket)],
+            &[0],
+            &mut [Default::default()],
+            0,
+        )[0]
     }
 }
 

@@ -23,8 +23,8 @@ end
 -- these functions, each of which takes a charge and a usage:
 --
 --   advance     returns the usage as of now, and then the tokens in use;
---   refund      returns the usage less the charge's cost;
---   give_back   returns the usage without a charge that has not yet lapsed;
+--   refund      takes a cost in place of the charge, and returns the usage less that;
+--   give_back   also takes a cost and when it lapses, and returns the usage without it;
 --   full_at     returns the time at which the bucket's key can expire.
 --
 -- Redis defines every function anew on each run, so an algorithm is set up only if it is used.
@@ -52,15 +52,15 @@ local function token_bucket()
     return time - (progress - carry) / tokens, used, carry, used
   end
 
-  local function refund(charge, at, used, carry)
-    if charge.cost >= used then return at, 0, 0 end
-    return at, used - charge.cost, carry
+  local function refund(cost, at, used, carry)
+    if cost >= used then return at, 0, 0 end
+    return at, used - cost, carry
   end
 
-  local function give_back(charge, at, used, carry)
+  local function give_back(charge, cost, lapses_at, at, used, carry)
     local time = max(now, at)
-    local owed, part = divide(charge.time - time, charge.tokens, 0, charge.span)
-    if owed >= charge.cost then return refund(charge, at, used, carry) end
+    local owed, part = divide(lapses_at - time, charge.tokens, 0, charge.span)
+    if owed >= cost then return refund(cost, at, used, carry) end
     return time, max(used - owed - min(part, 1), 0), 0
   end
 
@@ -101,6 +101,10 @@ local function after_step_back(charge, at, used, carry)
   return now, start, max(min(used + carry, charge.capacity), used), 0
 end
 
+local function as_give_back(refund)
+  return function(_, cost, _, at, used, carry) return refund(cost, at, used, carry) end
+end
+
 local function fixed_window()
   local function advance(charge, at, used)
     local time = now
@@ -110,8 +114,8 @@ local function fixed_window()
     return start, used, 0, used
   end
 
-  local function refund(charge, at, used)
-    return at, max(used - charge.cost, 0), 0
+  local function refund(cost, at, used)
+    return at, max(used - cost, 0), 0
   end
 
   local function full_at(charge, at)
@@ -119,7 +123,7 @@ local function fixed_window()
     return finish
   end
 
-  return {advance = advance, refund = refund, give_back = refund, full_at = full_at}
+  return {advance = advance, refund = refund, give_back = as_give_back(refund), full_at = full_at}
 end
 
 -- `carry` is the previous window's count.
@@ -138,9 +142,9 @@ local function sliding_window()
     return start, used, carry, used + whole + min(part, 1)
   end
 
-  local function refund(charge, at, used, carry)
-    local rest = max(charge.cost - used, 0)
-    return at, max(used - charge.cost, 0), max(carry - rest, 0)
+  local function refund(cost, at, used, carry)
+    local rest = max(cost - used, 0)
+    return at, max(used - cost, 0), max(carry - rest, 0)
   end
 
   local function full_at(charge, at, used)
@@ -149,5 +153,14 @@ local function sliding_window()
     return finish
   end
 
-  return {advance = advance, refund = refund, give_back = refund, full_at = full_at}
+  return {advance = advance, refund = refund, give_back = as_give_back(refund), full_at = full_at}
+end
+
+-- Only leased slots are ever in use.
+local function concurrency()
+  local function refund(_, at, used, carry) return at, used, carry end
+  return {
+    advance = function() return 0, 0, 0, 0 end, refund = refund, give_back = as_give_back(refund),
+    full_at = function() return now end,
+  }
 end

@@ -10,6 +10,7 @@
 --            the distinct charges, without their buckets (see `charge_fields` in batch.rs);
 --            the steps. A negative step -n selects the nth charge, and a positive step n applies
 --            the selected charge to the nth bucket. So {-1, 1, 2} charges two buckets alike.
+--            A charge with a hold takes two steps: the hold's record, and then the bucket.
 -- Returns  MessagePack values: the time; each bucket's value as it was found, or false; and, if
 --          Redis refused to store the batch, its error. Rust replays the batch on those values to
 --          get each caller's answer.
@@ -22,8 +23,8 @@
 -- 2^63. Adding 0.0 to a factor makes it a float in both.
 
 local TAKE, OVERDRAW, REFUND, GIVE_BACK, INHERIT, RECORD, LEASE, RELEASE = 0, 1, 2, 3, 4, 5, 6, 7
+local RESET, SETTLE, SETTLE_AS_ESTIMATED, CANCEL = 8, 9, 10, 11
 local ENFORCE, QUOTA = 0, 1
-local MAX_COST = 4e12
 local DAY = 86400000000
 local LONGEST_STEP_WAITED, LATEST_END, LEASE_SHARE = 60000000, 120000000, 4
 
@@ -34,3 +35,6 @@ if now == 0 then
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]
 end
+
+-- Each bucket's usage, by the number of its key. A hold's record is stored as a usage too.
+local at_of, used_of, carry_of = {0}, {0}, {0}

@@ -1,17 +1,17 @@
 -- Reading ------------------------------------------------------------------------------------
 
-local ALGORITHMS, set_up = {token_bucket, fixed_window, sliding_window}, {false, false, false}
+local ALGORITHMS, set_up = {token_bucket, fixed_window, sliding_window, concurrency}, {false, false, false}
 
 for number = 1, #charges do
-  -- In the order of `charge_fields` in batch.rs. `time` is when a give-back lapses, how long a lease
-  -- is wanted, or when the lease that is released ends.
-  local algorithm, tokens, span, months, capacity, ceiling, cost, action, role, time, spent, ends_call
-    = unpack(charges[number])
+  -- In the order of `charge_fields` in batch.rs, which says what `time` and `amount` are for each action.
+  local algorithm, tokens, span, months, capacity, ceiling, cost, action, role, time, amount, hold, max_wait,
+    lockout, ends_call = unpack(charges[number])
   set_up[algorithm] = set_up[algorithm] or ALGORITHMS[algorithm]()
   charges[number] = {
     algorithm = set_up[algorithm], tokens = tokens + 0.0, span = span + 0.0, months = months,
-    capacity = capacity, ceiling = ceiling, cost = cost, action = action, role = role,
-    time = time, spent = spent, ends_call = ends_call == 1,
+    capacity = capacity, ceiling = ceiling, cost = cost, action = action, role = role, time = time,
+    amount = amount, hold = hold, max_wait = max_wait, lockout = lockout, ends_call = ends_call == 1,
+    is_concurrency = algorithm == 4,
   }
 end
 
@@ -24,38 +24,43 @@ end
 
 -- The forms in which a usage is stored. Twelve bytes fit Redis's smallest allocation for a string,
 -- and hold nearly every bucket. A value of 26 bytes, from version 0.1, starts with the long form.
--- A bucket's leases follow the long form, which makes 45 bytes.
-local SHORT, LONG, LEASES = '>I7I3I2', '>I7I6I6', '>I7I6I7I6'
+-- A bucket's state follows the long form, in 8 bytes and 13 for each group of leases.
+local SHORT, LONG, STATE, GROUP = '>I7I3I2', '>I7I6I6', '>I7B', '>I7I6'
 local pack_usage, unpack_usage = struct.pack, struct.unpack
 
--- Each bucket's usage, by the number of its key.
-local at_of, used_of, carry_of = {0}, {0}, {0}
+-- Returns nothing if the value is not ours.
+local function read_state(value, used)
+  local locked_until, owes = unpack_usage(STATE, value, 20)
+  local state = {locked_until = locked_until, owes = owes > 0}
+  for n = 1, (#value - 27) / 13 do
+    local ends_at, tokens = unpack_usage(GROUP, value, 15 + 13 * n)
+    if ends_at >= 2 ^ 52 then return nil end
+    state[2 * n - 1] = ends_at
+    state[2 * n] = tokens
+  end
+  return locked_until < 2 ^ 52 and leased_tokens(state) <= used and state
+end
+
 for key = 1, key_count do
   local value, at, used, carry = found[key], 0, 0, 0
   if value then
-    local form = #value == 12 and SHORT or (#value == 19 or #value == 26 or #value == 45) and LONG
+    local length = #value
+    local has_state = length >= 27 and length % 13 == 1
+    local form = length == 12 and SHORT or (length == 19 or length == 26 or has_state) and LONG
     if form then at, used, carry = unpack_usage(form, value) end
-    if #value == 45 then
-      local leases = {unpack_usage(LEASES, value, 20)}
-      form = max(leases[1], leases[3]) < 2 ^ 52 and leases[2] + leases[4] <= used
-      leases_of[key] = leases
+    if has_state then
+      form = read_state(value, used)
+      state_of[key] = form
     end
     -- A value that is not ours counts as an unused bucket, and is overwritten.
     if not form or at >= 2 ^ 52 or used >= 2 ^ 42 or carry >= 2 ^ 42 then
-      found[key], leases_of[key], at, used, carry = false, nil, 0, 0, 0
+      found[key], state_of[key], at, used, carry = false, nil, 0, 0, 0
     end
   end
   at_of[key], used_of[key], carry_of[key] = at, used, carry
 end
 
 -- Charging -----------------------------------------------------------------------------------
-
--- Adds the cost, up to the ceiling, but never lowers the count. A window's count can be above the
--- ceiling after its limit is lowered: with 100 used and a new ceiling of 20, it stays at 100.
-local function take(charge, used)
-  local ceiling, after = charge.ceiling, used + charge.cost
-  return after < ceiling and after or used < ceiling and ceiling or used
-end
 
 -- A shadow override starts from the usage of the bucket that it would use if it were enforced.
 -- A window (`tokens` is 0) takes the larger of the two counts. A token bucket copies the other
@@ -67,14 +72,24 @@ local function inherit(charge, inherited, at, used, carry)
 end
 
 -- The selected charge, and the fields of it that every step reads.
-local charge, advance, action, role, ends_call, most_in_use, only_returns
--- The latest charge on each bucket, whose limit says when it expires.
-local charge_of, SAME_EXPIRY = {false}, true
+local charge, advance, action, role, ends_call, most_in_use, advances, has_hold, is_plain
+-- What says when each key that is to be written expires: the latest charge on a bucket, a time for a
+-- hold's record, or `SAME_EXPIRY`.
+local expiry_of, SAME_EXPIRY = {false}, true
 -- A call takes from all its buckets or from none, so what it takes waits here for its last charge.
-local waiting_keys, waiting_charges, waiting = {}, {}, 0
+local waiting_keys, waiting_charges, waiting_records, waiting = {}, {}, {}, 0
 -- `quota_fits` is nil while the call has no quota charge.
 local denied, quota_fits = false, nil
-local inherited
+local inherited, record
+
+local function take(charge, key, record)
+  if charge.action == TAKE and (record or charge.max_wait > 0 or charge.is_concurrency) then
+    take_held(charge, key, record)
+    if record then expiry_of[record] = now + charge.hold end
+  else
+    used_of[key] = with_more(used_of[key], charge.cost, charge.ceiling)
+  end
+end
 
 for number = 1, #steps do
   local key = steps[number]
@@ -83,58 +98,70 @@ for number = 1, #steps do
     advance, action, role, ends_call = charge.algorithm.advance, charge.action, charge.role, charge.ends_call
     -- A cost of 0 still needs one token.
     most_in_use = charge.capacity - (charge.cost > 0 and charge.cost or 1)
-    only_returns = action == RELEASE and charge.spent == 0
+    advances = action ~= RESET and (action ~= RELEASE or charge.amount > 0)
+    has_hold = charge.hold > 0
+    is_plain = not has_hold and charge.max_wait == 0 and charge.lockout == 0 and not charge.is_concurrency
+  elseif has_hold and not record then
+    record = key
   elseif action == INHERIT then
-    -- The bucket is only read, so its leases are copied.
-    local leases = {unpack(leases_of[key] or {0, 0, 0, 0})}
-    local at, used, carry = advance_leased(charge, leases, at_of[key], used_of[key], carry_of[key])
+    -- The bucket is only read, so its state is copied.
+    local state = state_of[key] or {}
+    state = {locked_until = 0, owes = state.owes, unpack(state)}
+    local at, used, carry = advance_state(charge, state, at_of[key], used_of[key], carry_of[key])
     inherited = {at = at, used = used, carry = carry}
   else
     local at, used, carry, in_use = at_of[key], used_of[key], carry_of[key], 0
-    local leases, leased = leases_of[key], 0
-    if only_returns then
-      -- Its limit may be out of date, so the bucket keeps its time and its expiry.
-      charge_of[key] = charge_of[key] or SAME_EXPIRY
-    elseif leases then
-      at, used, carry, in_use = advance_leased(charge, leases, at, used, carry)
-      leased = leases[2] + leases[4]
-      -- A reset does not know the bucket's limit, and leaves its leased tokens in use.
-      local is_reset = action == REFUND and charge.cost >= MAX_COST
-      charge_of[key] = is_reset and (charge_of[key] or SAME_EXPIRY) or charge
+    local state, leased = state_of[key], 0
+    if not advances then
+      -- Its limit may not be the bucket's, so the bucket keeps its time and its expiry.
+      expiry_of[key] = expiry_of[key] or SAME_EXPIRY
+    elseif state then
+      at, used, carry, in_use, leased = advance_state(charge, state, at, used, carry)
+      expiry_of[key] = charge
     else
       at, used, carry, in_use = advance(charge, at, used, carry)
-      charge_of[key] = charge
+      expiry_of[key] = charge
     end
     if inherited then
-      at, used, carry, in_use = advance(charge, inherit(charge, inherited, at, used, carry))
-      inherited = nil
+      at, used, carry = inherit(charge, inherited, at, used, carry)
+      in_use, inherited = used, nil
+      if not charge.is_concurrency then
+        at, used, carry, in_use = advance_state(charge, state_at(key), at, used, carry)
+      end
     end
     local fits, takes = true, false
     if action == TAKE or action == OVERDRAW then
       fits = in_use <= most_in_use
+      if not is_plain then fits = is_open(charge, record) or check(charge, key, fits, leased, at, used, carry) end
       takes = fits or action == OVERDRAW
     elseif action == REFUND then
-      at, used, carry = charge.algorithm.refund(charge, at, used - leased, carry)
+      at, used, carry = charge.algorithm.refund(charge.cost, at, used - leased, carry)
       used = used + leased
     elseif action == RECORD then
-      local excess = used + charge.cost - take(charge, used)
+      local excess = used + charge.cost - with_more(used, charge.cost, charge.ceiling)
       used = used + charge.cost - excess
       -- What a token bucket has no room for holds back its refill.
       if charge.tokens > 0 then
         local delay = divide(charge.span, min(excess, charge.capacity), 0, charge.tokens)
         at = min(at + delay, now + LONGEST_STEP_WAITED)
       end
-    elseif action == GIVE_BACK and max(now, at) < charge.time then
-      at, used, carry = charge.algorithm.give_back(charge, at, used - leased, carry)
-      used = used + leased
+    elseif action == GIVE_BACK then
+      at, used, carry = give_back(charge, charge.cost, charge.time, leased, at, used, carry)
     elseif action == LEASE then
       fits = in_use <= charge.capacity - LEASE_SHARE * max(charge.cost, 1)
       if fits and charge.cost > 0 then
-        lease(charge, key, at)
+        local ends_at = now + charge.time
+        if charge.tokens == 0 then ends_at = min(ends_at, lapses_at(charge, at)) end
+        lease(charge, state_at(key), charge.cost, ends_at)
         used = used + charge.cost
       end
     elseif action == RELEASE then
-      used = used - release(charge, leases)
+      if state and now < charge.time then used = used - release(state, charge.time, charge.cost, charge.amount) end
+    elseif action == RESET then
+      used, carry = state and reset(state) or 0, 0
+    elseif is_open(charge, record) then
+      at, used, carry = settle(charge, key, record, leased, at, used, carry)
+      expiry_of[record] = SAME_EXPIRY
     end
     at_of[key], used_of[key], carry_of[key] = at, used, carry
 
@@ -147,47 +174,69 @@ for number = 1, #steps do
     if ends_call then
       local admitted = not denied and quota_fits ~= false
       for n = 1, waiting do
-        local earlier, its_key = waiting_charges[n], waiting_keys[n]
-        if admitted or earlier.action == OVERDRAW then
-          used_of[its_key] = take(earlier, used_of[its_key])
-        end
+        local earlier = waiting_charges[n]
+        if admitted or earlier.action == OVERDRAW then take(earlier, waiting_keys[n], waiting_records[n]) end
       end
       if takes and (admitted or action == OVERDRAW) then
-        used_of[key] = take(charge, used_of[key])
+        if is_plain then
+          used_of[key] = with_more(used_of[key], charge.cost, charge.ceiling)
+        else
+          take(charge, key, record)
+        end
       end
       waiting, denied, quota_fits = 0, false, nil
     elseif takes then
       waiting = waiting + 1
-      waiting_keys[waiting], waiting_charges[waiting] = key, charge
+      waiting_keys[waiting], waiting_charges[waiting], waiting_records[waiting] = key, charge, record
     end
+    record = nil
   end
 end
 
 -- Writing ------------------------------------------------------------------------------------
 
+-- The stored form of a bucket that has a state.
+local function with_state(state, at, used, carry)
+  local value = pack_usage(LONG, at, used, carry) .. pack_usage(STATE, state.locked_until, state.owes and 1 or 0)
+  for n = 1, #state, 2 do value = value .. pack_usage(GROUP, state[n], state[n + 1]) end
+  return value
+end
+
+-- A time by which such a bucket is as new.
+local function expiry_with_state(latest, state, at, used)
+  local leased_until = state[#state - 1] or 0
+  -- Leased tokens may start to refill as late as their lease's end.
+  local full_at = latest.algorithm.full_at(latest, latest.tokens > 0 and max(at, leased_until) or at, used)
+  if state.owes and latest.tokens == 0 then
+    -- A month is counted as 30 days, and may have 31.
+    full_at = full_at + used / latest.capacity * latest.span * 31 / 30
+  end
+  return max(full_at, leased_until, state.locked_until)
+end
+
 -- Even an unchanged bucket is written, since an edited limit may need a longer expiry.
 if writes then
-  local unused, format, try = {}, string.format, redis.pcall
+  local unused, format, try, type = {}, string.format, redis.pcall, type
   for key = 1, key_count do
-    local at, used, carry, latest = at_of[key], used_of[key], carry_of[key], charge_of[key]
-    if not latest then
-      -- The bucket was only read, for another to inherit its usage, so there is nothing to write.
-    elseif used > 0 or carry > 0 then
-      local value, leases = nil, leases_of[key]
-      if leases and leases[2] + leases[4] > 0 then
-        value = pack_usage(LONG, at, used, carry) .. pack_usage(LEASES, unpack(leases, 1, 4))
-        -- Leased tokens may start to refill as late as their lease's end.
-        if latest ~= SAME_EXPIRY and latest.tokens > 0 then at = max(at, leases[1], leases[3]) end
-      else
-        value = pack_usage(used < 2 ^ 24 and carry < 2 ^ 16 and SHORT or LONG, at, used, carry)
-      end
+    local at, used, carry, expiry, state = at_of[key], used_of[key], carry_of[key], expiry_of[key], state_of[key]
+    if state and #state == 0 and state.locked_until == 0 and not state.owes then state = nil end
+    if not expiry then
+      -- The key was only read, so there is nothing to write.
+    elseif used > 0 or carry > 0 or state and state.locked_until > 0 then
+      local value = state and with_state(state, at, used, carry)
+        or pack_usage(used < 2 ^ 24 and carry < 2 ^ 16 and SHORT or LONG, at, used, carry)
       -- A Redis that is out of memory refuses only a script's first write, so either all are made
       -- or none is. What was read is still returned, since a denial needs no write.
       local refusal
-      if latest == SAME_EXPIRY then
+      if expiry == SAME_EXPIRY then
         refusal = try('SET', keys[key], value, 'KEEPTTL').err
       else
-        local expiry = latest.algorithm.full_at(latest, at, used) / 1000 + 1
+        if state then
+          expiry = expiry_with_state(expiry, state, at, used)
+        elseif type(expiry) == 'table' then
+          expiry = expiry.algorithm.full_at(expiry, at, used)
+        end
+        expiry = expiry / 1000 + 1
         refusal = try('SET', keys[key], value, 'PXAT', format('%d', expiry - expiry % 1)).err
       end
       if refusal then return cmsgpack.pack(now, found, refusal) end
