@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwapOption;
 
 pub use self::snapshot::Snapshot;
-use crate::engine::bucket::{BucketId, Charge};
+use crate::engine::bucket::{Action, BucketId, Charge};
 use crate::engine::rules::{FailurePolicy, RuleSet};
 use crate::engine::{Call, DecidedBy, Decision, Plan, Policy};
 use crate::source::Catalog;
@@ -136,6 +136,7 @@ impl Limiter {
         let mut plan = Plan::new(rules, &self.shared.policy, call);
         if access == Access::Write {
             plan.drop_needless_charges();
+            plan.prepare_holds(|| format!("{:032x}", fastrand::u128(..)));
             if let Some(bound) = plan.exceeded {
                 metrics::counter!("rategate_overload_total", "bound" => bound.label()).increment(1);
             }
@@ -157,7 +158,12 @@ impl Limiter {
             return Err(Unavailable::Redis);
         }
         let local = !answers.is_empty() && answers.iter().all(|a| matches!(a, Answer::Local(_)));
-        Ok(plan.into_decision(policy.is_some(), local))
+        // A settlement falls under no failure policy. It waits for Redis in the background.
+        let is_deferred = |(charge, answer): (&Charge, &Answer)| {
+            matches!(charge.action, Action::Settle { .. }) && answer.counted().is_none()
+        };
+        let degraded = policy.is_some() || plan.charges.iter().zip(&answers).any(is_deferred);
+        Ok(plan.into_decision(degraded, local))
     }
 }
 

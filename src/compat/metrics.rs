@@ -152,7 +152,7 @@ impl Counts {
         undotted: bool,
     ) {
         let (descriptor, id) = (&call.descriptors()[verdict.descriptor], &verdict.rule.id);
-        if descriptor.refund || verdict.decided_by == DecidedBy::Exemption {
+        if descriptor.refund || descriptor.settles || verdict.decided_by == DecidedBy::Exemption {
             return;
         }
         if undotted && !self.undotted_names.contains_key(id) {

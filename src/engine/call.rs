@@ -1,9 +1,12 @@
 //! A question for the limiter, whichever API it came through.
 
+use std::time::Duration;
+
 use crate::engine::rules::{DEFAULT_DOMAIN, Descriptor, Entry};
 
 const MAX_DESCRIPTORS: usize = 1024;
 const MAX_ENTRIES: usize = 64;
+const LONGEST_WAIT: Duration = Duration::from_hours(1);
 const MAX_DOMAIN_BYTES: usize = 1024;
 
 #[derive(Clone, Debug)]
@@ -28,6 +31,12 @@ pub enum BadCall {
     TooManyAttributes,
     #[error("`attributes` cannot hold `route` or `key`, which are fields of the call")]
     ReservedAttribute,
+    #[error("`costs` may have {MAX_ENTRIES} items at most")]
+    TooManyCosts,
+    #[error("`max_wait` must be from 0 to 3600 seconds")]
+    MaxWait,
+    #[error("`refund` cannot go with `hold`; settle the hold at a cost of 0")]
+    RefundWithHold,
 }
 
 /// An API may make these checks early too, before it decodes a large message.
@@ -45,6 +54,14 @@ impl BadCall {
         counts
             .position(|count| count > MAX_ENTRIES)
             .map_or(Ok(()), |at| Err(Self::TooManyEntries(at)))
+    }
+
+    pub fn check_costs(count: usize) -> Result<(), Self> {
+        if count > MAX_ENTRIES {
+            Err(Self::TooManyCosts)
+        } else {
+            Ok(())
+        }
     }
 
     pub fn check_attributes(count: usize) -> Result<(), Self> {
@@ -82,6 +99,15 @@ impl Call {
         key: String,
         mut attributes: Descriptor,
     ) -> Result<Self, BadCall> {
+        BadCall::check_costs(attributes.costs.len())?;
+        if attributes.max_wait > LONGEST_WAIT {
+            return Err(BadCall::MaxWait);
+        }
+        match attributes.hold {
+            None if attributes.settles => return Err(BadCall::Empty("hold")),
+            Some(_) if attributes.refund => return Err(BadCall::RefundWithHold),
+            _ => {}
+        }
         let entries = &mut attributes.entries;
         if route.is_empty() {
             return Err(BadCall::Empty("route"));

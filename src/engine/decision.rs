@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::engine::bucket::{BucketId, Outcome, Role, Wait};
+use crate::engine::bucket::{BucketId, HoldEvent, Micros, Outcome, Role, Wait};
 use crate::engine::rules::{Effect, Rule};
 
 #[derive(Debug)]
@@ -12,6 +12,8 @@ pub struct Decision<'a> {
     pub degraded: bool,
     /// A lease or a remembered denial decided, which saved the round trip to Redis.
     pub local: bool,
+    /// The hold that was made for a call which needed one and had none.
+    pub new_hold: Option<String>,
     /// In the order of the descriptors. One that no rule matched has none.
     pub verdicts: Vec<Verdict<'a>>,
 }
@@ -31,6 +33,8 @@ pub struct Verdict<'a> {
     pub decided_by: DecidedBy,
     /// The cost is given back, not taken.
     pub refund: bool,
+    /// It ends a hold, and so decides nothing.
+    pub settles: bool,
     /// Another verdict of this call shares its charge, and only that one is counted in the stats.
     pub repeated: bool,
     /// The place of its charge in the plan.
@@ -92,6 +96,26 @@ impl<'a> Decision<'a> {
         tightest(&self.verdicts)
     }
 
+    /// How long an allowed call must wait before it goes ahead.
+    pub fn delay(&self) -> Micros {
+        let enforced = self
+            .verdicts
+            .iter()
+            .filter(|v| self.allowed && v.role != Role::Shadow);
+        let delays = enforced.filter_map(|verdict| Some(verdict.outcome()?.delay));
+        delays.max().unwrap_or(0).into()
+    }
+
+    /// What the call did to its hold.
+    pub fn hold_event(&self) -> Option<HoldEvent> {
+        let counts = |verdict: &&Verdict| self.allowed || verdict.settles;
+        self.verdicts
+            .iter()
+            .filter(counts)
+            .filter_map(|verdict| verdict.outcome()?.hold)
+            .max()
+    }
+
     /// The verdict that one descriptor's status describes.
     pub fn tightest_of(&self, descriptor: usize) -> Option<&Verdict<'a>> {
         shown(self.verdicts_of(descriptor))
@@ -107,7 +131,7 @@ impl<'a> Decision<'a> {
     /// of 5 that takes a bucket of 100 from 78 to 83 counts 3.
     pub fn cost_near_limit(&self, verdict: &Verdict, ratio: f64) -> u64 {
         let (true, Effect::Limit(limit), Some(outcome)) = (
-            self.allowed && !verdict.refund,
+            self.allowed && !verdict.refund && !verdict.settles,
             &verdict.effect,
             verdict.outcome(),
         ) else {

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::bound::{CallBound, MAX_CHARGES};
 use super::{Call, DecidedBy, Decision, Descriptor, Policy, Verdict};
-use crate::engine::bucket::{Action, Charge, Role, admits};
+use crate::engine::bucket::{Action, Algorithm, Charge, Hold, Limit, Role, admits};
 use crate::engine::rules::{Applying, Effect, Entry, OverBudget, RuleSet, WorkBudget};
 
 pub struct Plan<'a> {
@@ -13,6 +13,7 @@ pub struct Plan<'a> {
     policy: &'a Policy,
     /// The bound for which the call is denied, with nothing charged.
     pub exceeded: Option<CallBound>,
+    new_hold: Option<String>,
 }
 
 impl<'a> Plan<'a> {
@@ -24,6 +25,7 @@ impl<'a> Plan<'a> {
             charges: Vec::with_capacity(room),
             policy,
             exceeded: None,
+            new_hold: None,
         };
         if let Err(bound) = plan.add_all(rules, call) {
             plan.deny_for(bound, call);
@@ -34,6 +36,10 @@ impl<'a> Plan<'a> {
     fn add_all(&mut self, rules: &'a RuleSet, call: &Call) -> Result<(), CallBound> {
         let route_and_key = call.route_and_key_entries();
         if route_and_key.is_some_and(|entries| entries[1].value.is_empty()) {
+            // Such a call was charged nothing.
+            if call.descriptors[0].settles {
+                return Ok(());
+            }
             return Ok(self.add_for_empty_key(rules, call)?);
         }
 
@@ -102,7 +108,9 @@ impl<'a> Plan<'a> {
             } else if further.is_some() && applying.iter().any(|found| found.rule.exempts()) {
                 further = further.filter(is_block);
             }
-            for &found in applying.iter().chain(&further) {
+            // A settlement is never denied.
+            let is_wanted = |found: &&Applying| !(call.descriptors[at].settles && is_block(found));
+            for &found in applying.iter().chain(&further).filter(is_wanted) {
                 found.rule.pay_for_verdict(entries, budget)?;
                 self.add(call, at, found, entries);
             }
@@ -113,32 +121,43 @@ impl<'a> Plan<'a> {
     fn add(&mut self, call: &Call, at: usize, found: Applying<'a>, entries: &[Entry]) {
         let (descriptor, rule) = (&call.descriptors[at], found.reported_as());
         let Applying { effect, role, .. } = found;
-        let cost = descriptor.cost.unwrap_or(found.cost());
+        let (stated_cost, usual_cost) = costs(descriptor, &found);
+        let cost = stated_cost.unwrap_or(usual_cost);
         let (decided_by, charge) = match effect {
             Effect::Unlimited => (DecidedBy::Exemption, None),
             Effect::Block(_) => (DecidedBy::Block, None),
             Effect::Limit(limit) => {
-                let action = match descriptor.cost {
-                    _ if descriptor.refund => Action::Refund,
-                    Some(1..) if limit.overdraft() => Action::Overdraw,
-                    _ => Action::Take,
-                };
+                let (action, hold) = action(descriptor, &limit, stated_cost);
+                let may_wait =
+                    action == Action::Take && limit.algorithm() == Algorithm::TokenBucket;
                 let (bucket, inherited) = found.buckets(&call.domain, &limit, entries);
                 let charge = Charge {
                     bucket,
                     limit,
                     cost: cost.min(Charge::MAX_COST),
                     action,
-                    role,
+                    role: if descriptor.settles {
+                        Role::Shadow
+                    } else {
+                        role
+                    },
+                    hold,
+                    max_wait: if may_wait {
+                        descriptor.max_wait.as_micros() as u32
+                    } else {
+                        0
+                    },
+                    lockout: found.rule.lockout,
                     on_failure: rule.on_failure.unwrap_or(self.policy.on_failure),
                     lease: rule.lease.unwrap_or(self.policy.lease),
                     rule: rule.id.digest() as u32,
                 };
-                if let Some(bucket) = inherited {
+                if let Some(bucket) = inherited.filter(|_| !descriptor.settles) {
                     let action = Action::Inherit;
                     self.charges.push(Charge {
                         bucket,
                         action,
+                        hold: None,
                         ..charge
                     });
                 }
@@ -155,6 +174,7 @@ impl<'a> Plan<'a> {
             cost,
             decided_by,
             refund: descriptor.refund,
+            settles: descriptor.settles,
             repeated: false,
             charge,
         });
@@ -165,7 +185,14 @@ impl<'a> Plan<'a> {
     /// the strictest role governs, and then the smallest capacity.
     fn merge_charges(&mut self) {
         let charges = &self.charges;
-        let purpose = |at: usize| (charges[at].bucket, charges[at].action == Action::Refund);
+        let purpose = |at: usize| {
+            let Charge { bucket, action, .. } = charges[at];
+            (
+                bucket,
+                action == Action::Refund,
+                matches!(action, Action::Settle { .. }),
+            )
+        };
         let mut order: SmallVec<usize, 8> = self.verdicts.iter().filter_map(|v| v.charge).collect();
         order.sort_unstable_by_key(|&at| (purpose(at), at));
         let groups = || order.chunk_by(|&a, &b| purpose(a) == purpose(b));
@@ -187,7 +214,11 @@ impl<'a> Plan<'a> {
             let governing = *group.iter().min_by_key(governs).unwrap_or(&group[0]);
             let members = || group.iter().map(|&at| &charges[at]);
             let costs = members().map(|charge| charge.cost);
-            let unconditional = members().find(|charge| charge.is_unconditional());
+            let replaces =
+                members().find(|charge| charge.action == Action::Settle { replaces: true });
+            let unconditional =
+                replaces.or_else(|| members().find(|charge| charge.is_unconditional()));
+            let action = unconditional.map_or(Action::Take, |charge| charge.action);
             let Verdict {
                 rule, effect, role, ..
             } = self.verdicts[verdict_of[governing]];
@@ -210,11 +241,39 @@ impl<'a> Plan<'a> {
             }
             merged.push(Charge {
                 cost,
-                action: unconditional.map_or(Action::Take, |charge| charge.action),
+                action,
+                hold: members()
+                    .find_map(|charge| charge.hold)
+                    .filter(|_| action != Action::Overdraw),
                 ..charges[governing]
             });
         }
         self.charges = merged;
+    }
+
+    /// A slot needs a hold, so a call that has none gets the one that `new_id` makes. An estimate
+    /// then lasts as long as the call's slots do.
+    pub fn prepare_holds(&mut self, new_id: impl FnOnce() -> String) {
+        let is_take = |charge: &Charge| charge.action == Action::Take;
+        let is_for_slot = |charge: &&Charge| {
+            is_take(charge) && charge.cost > 0 && charge.limit.algorithm() == Algorithm::Concurrency
+        };
+        let slots = || self.charges.iter().filter(is_for_slot);
+        let Some(longest) = slots().map(|charge| charge.limit.period().micros()).max() else {
+            return;
+        };
+        let needs_hold = slots().any(|charge| charge.hold.is_none() && charge.role != Role::Shadow);
+        self.new_hold = needs_hold.then(new_id);
+        let new_hold = self.new_hold.as_ref().map(|id| Hold::new(id.as_bytes()));
+        for charge in self.charges.iter_mut().filter(|charge| is_take(charge)) {
+            let is_look_at_slots =
+                charge.cost == 0 && charge.limit.algorithm() == Algorithm::Concurrency;
+            charge.hold = charge
+                .hold
+                .or(new_hold)
+                .filter(|_| !is_look_at_slots)
+                .map(|hold| hold.lasting(longest));
+        }
     }
 
     /// If a block denies the call, no bucket need be read. Only the unconditional charges are kept:
@@ -245,11 +304,48 @@ impl<'a> Plan<'a> {
     }
 
     pub fn into_decision(self, degraded: bool, local: bool) -> Decision<'a> {
+        let allowed = self.admitted();
         Decision {
-            allowed: self.admitted(),
+            allowed,
+            new_hold: self.new_hold.filter(|_| allowed),
             degraded,
             local,
             verdicts: self.verdicts,
         }
+    }
+}
+
+/// The cost that the descriptor states for this rule, and the cost if it states none.
+fn costs(descriptor: &Descriptor, found: &Applying) -> (Option<u64>, u64) {
+    match (&found.effect, found.rule.unit.as_deref()) {
+        (Effect::Limit(limit), _) if limit.algorithm() == Algorithm::Concurrency => {
+            let only_looks = descriptor.cost == Some(0) || descriptor.refund;
+            (None, u64::from(!only_looks))
+        }
+        (_, Some(unit)) => {
+            let stated = descriptor.costs.iter().find(|(other, _)| other == unit);
+            (stated.map(|&(_, cost)| cost), 0)
+        }
+        // A settlement that states no cost leaves the estimate as it is.
+        (_, None) => (
+            descriptor.cost,
+            if descriptor.settles { 0 } else { found.cost() },
+        ),
+    }
+}
+
+fn action(
+    descriptor: &Descriptor,
+    limit: &Limit,
+    stated_cost: Option<u64>,
+) -> (Action, Option<Hold>) {
+    let is_look_at_slots =
+        descriptor.cost == Some(0) && limit.algorithm() == Algorithm::Concurrency;
+    let replaces = stated_cost.is_some();
+    match (descriptor.hold, stated_cost) {
+        (hold, _) if descriptor.settles => (Action::Settle { replaces }, hold),
+        _ if descriptor.refund => (Action::Refund, None),
+        (None, Some(1..)) if limit.overdraft() => (Action::Overdraw, None),
+        (hold, _) => (Action::Take, hold.filter(|_| !is_look_at_slots)),
     }
 }

@@ -124,6 +124,7 @@ fn describe() {
     let counters = [
         ("rategate_calls_total", "Calls, by result"),
         ("rategate_degraded_total", "Calls decided without Redis"),
+        ("rategate_holds_total", "Holds, by what happened to them"),
         (
             "rategate_local_decisions_total",
             "Calls that a lease or a remembered denial decided, with no round trip",
@@ -205,6 +206,7 @@ fn describe() {
     }
     counter!("rategate_overload_total", "bound" => "connections").absolute(0);
     counter!("rategate_overload_total", "bound" => "deadline").absolute(0);
+    counter!("rategate_overload_total", "bound" => "settlements").absolute(0);
     counter!("rategate_overload_total", "bound" => "write_timeout").absolute(0);
     counter!("rategate_overload_total", "bound" => "redis_queue").absolute(0);
     counter!("rategate_overload_total", "bound" => "memory").absolute(0);

@@ -10,6 +10,7 @@ use super::observer::{Collector, Observer, SeriesSweeper};
 use super::recent::Recent;
 use super::series::RuleSeries;
 use super::worker::WorkerStats;
+use crate::engine::bucket::HoldEvent;
 use crate::source::Catalog;
 
 pub struct Stats {
@@ -101,6 +102,16 @@ fn publish_calls(
     counter!("rategate_calls_total", "result" => "denied").increment(calls.denied);
     counter!("rategate_calls_total", "result" => "error").increment(calls.failed);
     counter!("rategate_calls_total", "result" => "refused").increment(calls.refused);
+    counter!("rategate_calls_total", "result" => "settled").increment(calls.settled);
+    for (event, name) in [
+        (HoldEvent::Opened, "opened"),
+        (HoldEvent::Renewed, "renewed"),
+        (HoldEvent::Settled, "settled"),
+        (HoldEvent::Unknown, "unknown"),
+    ] {
+        counter!("rategate_holds_total", "event" => name).increment(calls.holds[event as usize]);
+    }
+    counter!("rategate_holds_total", "event" => "expired").increment(calls.expired_slots);
     counter!("rategate_degraded_total").increment(calls.degraded);
     counter!("rategate_local_decisions_total", "by" => "lease").increment(calls.from_lease);
     counter!("rategate_local_decisions_total", "by" => "remembered_denial")

@@ -34,6 +34,11 @@ pub(super) struct CallCounts {
     pub refused: u64,
     pub degraded: u64,
     pub from_lease: u64,
+    /// Calls that only settled a hold.
+    pub settled: u64,
+    /// By `HoldEvent`.
+    pub holds: [u64; 4],
+    pub expired_slots: u64,
     pub from_remembered_denial: u64,
     pub unmatched_descriptors: u64,
 }
@@ -65,7 +70,12 @@ impl WorkerStats {
             calls.degraded += 1;
             return;
         };
-        calls.allowed += u64::from(decision.allowed);
+        if let Some(event) = decision.hold_event() {
+            calls.holds[event as usize] += 1;
+        }
+        let only_settles = call.descriptors.iter().all(|descriptor| descriptor.settles);
+        calls.settled += u64::from(only_settles);
+        calls.allowed += u64::from(decision.allowed && !only_settles);
         calls.denied += u64::from(!decision.allowed);
         calls.degraded += u64::from(decision.degraded);
         calls.from_lease += u64::from(decision.local && decision.allowed);
@@ -73,6 +83,12 @@ impl WorkerStats {
         self.record_unmatched(call, decision);
 
         for verdict in decision.verdicts.iter().filter(|verdict| !verdict.repeated) {
+            self.calls.expired_slots += verdict
+                .outcome()
+                .map_or(0, |outcome| outcome.expired_slots.into());
+            if verdict.settles {
+                continue;
+            }
             let near = decision.cost_near_limit(verdict, self.near_limit_ratio);
             let counts = entry(&mut self.rules, &verdict.rule.id);
             match (verdict.passes(), verdict.rule.role) {
@@ -90,7 +106,7 @@ impl WorkerStats {
     }
 
     fn record_unmatched(&mut self, call: &Call, decision: &Decision) {
-        for at in 0..call.descriptors.len() {
+        for at in (0..call.descriptors.len()).filter(|&at| !call.descriptors[at].settles) {
             let unmatched = match decision.verdicts_of(at) {
                 [] => true,
                 [only] => only.rule.is_default_limit(),

@@ -7,7 +7,7 @@ async fn rules(postgres: &Postgres, line: &str) -> Output {
     run(rategate(&line.split(' ').collect::<Vec<_>>())).await
 }
 
-/// A database as a later version would leave it, with a column `unit` that no rule uses yet.
+/// A database as a later version would leave it, with a column `flavour` that no rule uses yet.
 async fn with_a_new_column() -> (Postgres, Builder, Rategate) {
     let postgres = Postgres::start().await;
     let settings = Rategate::builder()
@@ -15,7 +15,7 @@ async fn with_a_new_column() -> (Postgres, Builder, Rategate) {
         .env("RATEGATE_ADMIN_TOKEN", "the-token-of-the-tests")
         .args(["--default-limit", "off"]);
     let server = settings.start().await;
-    let sql = "ALTER TABLE rategate.rules ADD COLUMN unit text;
+    let sql = "ALTER TABLE rategate.rules ADD COLUMN flavour text;
         INSERT INTO rategate.rules (name, overrides, match, rate) VALUES
             ('chat', NULL, '{route=chat,key}', 60), ('chat-ann', 'chat', '{key=ann}', 70),
             ('chat-bob', 'chat', '{key=bob}', 80), ('search', NULL, '{route=search}', 1)";
@@ -28,10 +28,10 @@ async fn with_a_new_column() -> (Postgres, Builder, Rategate) {
 async fn a_rule_with_an_unknown_field_and_its_overrides_keep_their_last_good_versions() {
     let (postgres, settings, server) = with_a_new_column().await;
     for sql in [
-        "UPDATE rategate.rules SET unit = 'tokens', rate = 50000 WHERE name = 'chat'",
+        "UPDATE rategate.rules SET flavour = 'tokens', rate = 50000 WHERE name = 'chat'",
         "UPDATE rategate.rules SET rate = 60000 WHERE name = 'chat'",
         "UPDATE rategate.rules SET rate = 70000 WHERE name = 'chat-ann'",
-        "INSERT INTO rategate.rules (name, overrides, match, rate, unit) VALUES
+        "INSERT INTO rategate.rules (name, overrides, match, rate, flavour) VALUES
             ('chat-eve', 'chat-bob', '{key=eve}', 90000, NULL), ('new', NULL, '{route=new}', 5, 'x')",
         "UPDATE rategate.rules SET rate = 2 WHERE name = 'search'",
     ] {
@@ -45,7 +45,7 @@ async fn a_rule_with_an_unknown_field_and_its_overrides_keep_their_last_good_ver
         assert_eq!(replica.grpc.look("new", "ann").await.rule, "");
         replica.wait_for_metric("rategate_rules_rejected", 4).await;
         let log = replica.process.log();
-        assert!(log.contains("unknown field `unit`"), "{log}");
+        assert!(log.contains("unknown field `flavour`"), "{log}");
     }
 }
 
@@ -67,7 +67,7 @@ async fn no_edit_destroys_or_half_copies_a_rule_with_an_unknown_field() {
     let (postgres, _, server) = with_a_new_column().await;
     for sql in [
         "DELETE FROM rategate.rules WHERE name = 'chat-bob'",
-        "UPDATE rategate.rules SET unit = 'tokens' WHERE name IN ('chat-ann', 'search')",
+        "UPDATE rategate.rules SET flavour = 'tokens' WHERE name IN ('chat-ann', 'search')",
         "DELETE FROM rategate.rules WHERE name = 'search'",
     ] {
         postgres.execute(sql).await;
@@ -92,7 +92,7 @@ async fn no_edit_destroys_or_half_copies_a_rule_with_an_unknown_field() {
     ] {
         let output = on_the_service(line).await;
         assert!(
-            output.code == 2 && output.stderr.contains("unknown field `unit`"),
+            output.code == 2 && output.stderr.contains("unknown field `flavour`"),
             "{line}: {output:?}"
         );
     }
@@ -101,7 +101,7 @@ async fn no_edit_destroys_or_half_copies_a_rule_with_an_unknown_field() {
     assert!(output.stdout.contains("as revision 5"), "{output:?}");
     let history = rules(&postgres, "history").await.stdout;
     assert!(
-        history.contains("rate: 60 → 61") && history.contains("unknown field `unit`"),
+        history.contains("rate: 60 → 61") && history.contains("unknown field `flavour`"),
         "{history}"
     );
 }

@@ -93,6 +93,8 @@ async fn the_table_refuses_a_bad_row_and_names_the_cause() {
         ("mode = 'maybe'", "mode_must_be"),
         ("algorithm = 'leaky'", "algorithm_must_be"),
         ("on_failure = 'retry'", "on_failure_must_be"),
+        ("unit = 'two words'", "unit_must_be"),
+        ("lockout = '1 year'", "lockout_must_be"),
         ("lease = 'on'", "lease_must_be"),
         ("lease = '1'", "lease_must_be"),
         ("lease = '2 minutes'", "lease_must_be"),

@@ -53,7 +53,7 @@ impl<'a> Drafts<'a> {
             Some(parent) => self.all[self.root_of(parent?)?.0].spec(),
             None => spec,
         };
-        Ok(effect(spec, root).map(drop)?)
+        effect(spec, root).map(drop)
     }
 
     /// The place of the rule at the root of the chain, and how many overrides lead there.
@@ -100,7 +100,7 @@ impl<'a> Drafts<'a> {
         };
         match limit.algorithm() {
             Algorithm::TokenBucket => self.chain(at).find(has_own_buckets).unwrap_or(root_at),
-            Algorithm::FixedWindow | Algorithm::SlidingWindow => root_at,
+            Algorithm::FixedWindow | Algorithm::SlidingWindow | Algorithm::Concurrency => root_at,
         }
     }
 
@@ -115,6 +115,10 @@ impl<'a> Drafts<'a> {
 
     fn namer(&self, at: usize, root_at: usize, limit: &Limit, owner: &str) -> BucketNamer {
         let (draft, root) = (&self.all[at], &self.all[root_at]);
+        // Counts in different units must not meet. No rule's name has a space.
+        let unit = draft.spec().under(root.spec()).unit.as_ref();
+        let in_unit = unit.map(|unit| format!("{owner} in {unit}"));
+        let owner = in_unit.as_deref().unwrap_or(owner);
         BucketNamer::new(root.spec().domain(), owner, limit, draft.per_under(root))
     }
 
@@ -184,6 +188,12 @@ impl<'a> Drafts<'a> {
         rule.cost = fields.cost();
         rule.on_failure = *fields.on_failure;
         rule.lease = *fields.lease;
+        if fields.algorithm() != Algorithm::Concurrency {
+            rule.unit = fields.unit.as_deref().map(Box::from);
+            rule.lockout = fields
+                .lockout
+                .map_or(0, |time| (time.micros() / 1_000) as u32);
+        }
         Ok(Some(((family, Reverse(rank)), rule.into())))
     }
 }

@@ -1,6 +1,9 @@
 //! What a call says about a request.
 
+use std::time::Duration;
+
 use super::effect::Effect;
+use crate::engine::bucket::Hold;
 
 /// One fact about a request. Callers choose both parts, and neither need be UTF-8.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,7 +25,14 @@ pub struct Descriptor {
     pub entries: Vec<Entry>,
     /// `None` leaves the cost to each rule.
     pub cost: Option<u64>,
+    /// For the rules that have a `unit`, by unit.
+    pub costs: Vec<(String, u64)>,
     pub refund: bool,
+    pub hold: Option<Hold>,
+    /// The costs are the true ones, and end the hold.
+    pub settles: bool,
+    /// How long the caller will wait for its token buckets to have room.
+    pub max_wait: Duration,
     /// The caller's own limit, in place of the rules.
     pub limit: Option<Effect>,
 }

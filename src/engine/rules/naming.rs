@@ -6,7 +6,7 @@
 
 use smallvec::SmallVec;
 
-use crate::engine::bucket::{Algorithm, BucketId, Limit};
+use crate::engine::bucket::{BucketId, Limit};
 
 /// Names the buckets of one rule and of the overrides that share them.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,7 +25,7 @@ impl Parts {
         for text in [domain, owner, limit.algorithm().as_str()] {
             parts.text(text);
         }
-        if limit.algorithm() != Algorithm::TokenBucket {
+        if limit.algorithm().is_window() {
             parts.text(limit.period().micros().to_le_bytes());
             parts.number(limit.period().months().into());
         }

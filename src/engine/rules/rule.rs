@@ -18,6 +18,10 @@ pub struct Rule {
     pub cost: u64,
     pub on_failure: Option<FailurePolicy>,
     pub lease: Option<LeaseLength>,
+    /// It is charged a call's cost in this unit, and not its plain cost.
+    pub unit: Option<Box<str>>,
+    /// In milliseconds, or 0.
+    pub lockout: u32,
     /// Descriptors of one call that reach the same bucket are each charged. Otherwise the bucket
     /// is charged once, at the largest of their costs.
     pub adds_up_costs: bool,
@@ -124,6 +128,8 @@ impl Rule {
             cost: 1,
             on_failure: None,
             lease: None,
+            unit: None,
+            lockout: 0,
             adds_up_costs: false,
             reporting: None,
             kind,

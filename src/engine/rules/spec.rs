@@ -138,6 +138,20 @@ rule_fields! {
         needs_rate: true,
         form: More.input(70, "Lease", "default"),
     }
+    unit: Option<String> {
+        help: "What the rule counts, such as tokens; a call states its cost in that unit",
+        value_name: "UNIT",
+        inherited: true,
+        needs_rate: true,
+        form: More.input(45, "Unit", "calls"),
+    }
+    lockout: Option<Period> {
+        help: "How long a bucket stays shut after its first denial, such as 15m",
+        value_name: "TIME",
+        inherited: true,
+        needs_rate: true,
+        form: More.input(55, "Lockout", "none"),
+    }
 }
 
 /// The defaults of the inherited fields, for when the root leaves them out too.
@@ -251,6 +265,7 @@ keywords!(Algorithm {
     TokenBucket => "token_bucket",
     FixedWindow => "fixed_window",
     SlidingWindow => "sliding_window",
+    Concurrency => "concurrency",
 });
 
 /// A rule, and where it was written.

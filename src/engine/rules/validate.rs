@@ -5,9 +5,10 @@ use std::sync::Arc;
 use super::effect::Effect;
 use super::spec::{Definition, MAX_NAME, Origin, RuleSpec, fits_name};
 use super::term::{Term, TermError};
-use crate::engine::bucket::{LimitError, MAX_TOKENS};
+use crate::engine::bucket::{Algorithm, LimitError, MAX_TOKENS, Micros};
 
 const MAX_DOMAIN: usize = 512;
+const LONGEST_LOCKOUT: Micros = 30 * 86_400_000_000;
 const MAX_TERMS: usize = 64;
 pub const MAX_CHAIN: usize = 16;
 
@@ -32,6 +33,14 @@ pub enum RuleError {
     UnlimitedWithRate,
     #[error("`{0}` may be 10^12 at most")]
     TooLarge(&'static str),
+    #[error("`unit` must be 1 to {MAX_NAME} letters, digits or any of _ - . : / @ +")]
+    Unit,
+    #[error("a rule with a `unit` cannot have a `cost`: each call states its cost in that unit")]
+    CostWithUnit,
+    #[error("`lockout` may be 30 days at most")]
+    LongLockout,
+    #[error("a concurrency rule gives each call one slot, so it cannot have `{0}`")]
+    NotForConcurrency(&'static str),
     #[error(transparent)]
     Limit(#[from] LimitError),
     #[error("it overrides {0:?}, but its domain has no valid rule of that name")]
@@ -100,8 +109,22 @@ impl<'a> Draft<'a> {
 }
 
 fn check_fields(spec: &RuleSpec) -> Result<(), RuleError> {
-    if !(1..=MAX_NAME).contains(&spec.name.len()) || !spec.name.chars().all(fits_name) {
+    let is_name =
+        |text: &String| (1..=MAX_NAME).contains(&text.len()) && text.chars().all(fits_name);
+    if !is_name(&spec.name) {
         return Err(RuleError::Name);
+    }
+    if !spec.unit.iter().all(is_name) {
+        return Err(RuleError::Unit);
+    }
+    if spec.unit.is_some() && spec.cost.is_some() {
+        return Err(RuleError::CostWithUnit);
+    }
+    if spec
+        .lockout
+        .is_some_and(|time| time.micros() > LONGEST_LOCKOUT)
+    {
+        return Err(RuleError::LongLockout);
     }
     if !(1..=MAX_DOMAIN).contains(&spec.domain().len()) || spec.domain().contains(char::is_control)
     {
@@ -130,11 +153,17 @@ fn check_fields(spec: &RuleSpec) -> Result<(), RuleError> {
     }
 }
 
-pub(super) fn effect(spec: &RuleSpec, root: &RuleSpec) -> Result<Effect, LimitError> {
+pub(super) fn effect(spec: &RuleSpec, root: &RuleSpec) -> Result<Effect, RuleError> {
     let Some(rate) = spec.rate else {
         return Ok(Effect::Unlimited);
     };
     let fields = spec.under(root);
+    if fields.algorithm() == Algorithm::Concurrency {
+        let is_unfit = |name: &&str| matches!(*name, "cost" | "overdraft" | "unit" | "lockout");
+        if let Some(name) = spec.stated_fields().map(|field| field.name).find(is_unfit) {
+            return Err(RuleError::NotForConcurrency(name));
+        }
+    }
     let effect = Effect::new(fields.algorithm(), rate, fields.period(), *fields.burst)?;
     Ok(match effect {
         Effect::Limit(limit) => Effect::Limit(limit.with_overdraft(fields.overdraft())),

@@ -28,6 +28,8 @@ fn sample(field: &Field) -> Value {
         "on_failure" => json!({"on_failure": "deny"}),
         "expires_at" => json!({"expires_at": "2999-01-01T00:00:00.000001Z"}),
         "lease" => json!({"lease": "1s"}),
+        "unit" => json!({"unit": "tokens"}),
+        "lockout" => json!({"lockout": "15m"}),
         other => panic!("the field `{other}` has no sample"),
     };
     assert!(!fields[field.name].is_null(), "{fields} lacks its field");
@@ -200,7 +202,7 @@ impl Trip<'_> {
 
     fn another_field(&self) -> (&'static str, u64) {
         (
-            if self.field.name == "cost" {
+            if matches!(self.field.name, "cost" | "unit") {
                 "rate"
             } else {
                 "cost"
