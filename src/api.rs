@@ -6,6 +6,7 @@ mod envoy;
 pub mod grpc;
 mod headers;
 pub mod http;
+pub mod json;
 mod readiness;
 mod service;
 mod trace;

@@ -2,15 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tonic::Status;
 
 use super::headers::remaining;
 use super::service::{Api, Envelope};
-use crate::engine::bucket::{Micros, Wait};
+use crate::engine::bucket::{Hold, HoldEvent, Micros, Wait};
 use crate::engine::rules::{Effect, Entry};
-use crate::engine::{Call, DecidedBy, Decision, Descriptor, Verdict};
-use crate::proto::v1::{Reason, ShouldRateLimitRequest, ShouldRateLimitResponse};
+use crate::engine::{BadCall, Call, DecidedBy, Decision, Descriptor, Verdict};
+use crate::proto::v1::{
+    Reason, SettleRequest, SettleResponse, ShouldRateLimitRequest, ShouldRateLimitResponse,
+};
 
 impl Api {
     pub(super) async fn answer_backend(
@@ -18,18 +21,46 @@ impl Api {
         request: ShouldRateLimitRequest,
         envelope: Envelope,
     ) -> Result<ShouldRateLimitResponse, Status> {
-        let entries = request.attributes.into_iter();
-        let attributes = Descriptor {
-            entries: entries.map(|(key, value)| Entry::new(key, value)).collect(),
-            cost: request.cost,
-            refund: request.refund,
-            limit: None,
-        };
-        let call = Call::route_and_key(request.domain, request.route, request.key, attributes);
+        let max_wait = request.max_wait.map(Duration::try_from).transpose();
+        let call = max_wait.map_err(|_| BadCall::MaxWait).and_then(|max_wait| {
+            let attributes = Descriptor {
+                refund: request.refund,
+                max_wait: max_wait.unwrap_or_default(),
+                ..descriptor(
+                    request.attributes,
+                    request.cost,
+                    request.costs,
+                    &request.hold,
+                )
+            };
+            Call::route_and_key(request.domain, request.route, request.key, attributes)
+        });
         self.answer(call, envelope, |_, decision| {
             self.backend_response(decision)
         })
         .await
+    }
+
+    pub(super) async fn answer_settle(
+        self: Arc<Self>,
+        request: SettleRequest,
+        envelope: Envelope,
+    ) -> Result<SettleResponse, Status> {
+        let attributes = Descriptor {
+            settles: true,
+            ..descriptor(
+                request.attributes,
+                request.cost,
+                request.costs,
+                &request.hold,
+            )
+        };
+        let call = Call::route_and_key(request.domain, request.route, request.key, attributes);
+        let response = |_: &Call, decision: &Decision| SettleResponse {
+            settled: decision.hold_event() == Some(HoldEvent::Settled),
+            degraded: decision.degraded,
+        };
+        self.answer(call, envelope, response).await
     }
 
     fn backend_response(&self, decision: &Decision) -> ShouldRateLimitResponse {
@@ -56,7 +87,28 @@ impl Api {
                 Some(Effect::Limit(limit)) => limit.capacity(),
                 _ => 0,
             },
+            hold: decision.new_hold.clone().unwrap_or_default(),
+            wait: match decision.delay() {
+                0 => None,
+                delay => Some(duration(delay)),
+            },
         }
+    }
+}
+
+fn descriptor(
+    attributes: BTreeMap<String, String>,
+    cost: Option<u64>,
+    costs: BTreeMap<String, u64>,
+    hold: &str,
+) -> Descriptor {
+    let entries = attributes.into_iter();
+    Descriptor {
+        entries: entries.map(|(key, value)| Entry::new(key, value)).collect(),
+        cost,
+        costs: costs.into_iter().collect(),
+        hold: (!hold.is_empty()).then(|| Hold::new(hold.as_bytes())),
+        ..Descriptor::default()
     }
 }
 

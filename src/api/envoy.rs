@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::headers::{Headers, LimitStatus};
 use super::service::{Api, Envelope};
-use crate::engine::bucket::{Algorithm, Period, Role};
+use crate::engine::bucket::{Algorithm, Hold, Period, Role};
 use crate::engine::rules::{Effect, Entry};
 use crate::engine::{BadCall, Call, Decision, Descriptor, Verdict};
 use crate::proto::envoy::rate_limit_descriptor::RateLimitOverride;
@@ -95,7 +95,16 @@ fn add_unit_headers(headers: &mut Vec<HeaderValue>, statuses: &[DescriptorStatus
 
 fn call(request: RateLimitRequest) -> Result<Call, BadCall> {
     let stated_cost = (request.hits_addend != 0).then_some(request.hits_addend.into());
-    let descriptor = |wire: RateLimitDescriptor| Descriptor {
+    let descriptors = request
+        .descriptors
+        .into_iter()
+        .map(|wire| descriptor(wire, stated_cost));
+    Call::new(request.domain, descriptors.collect())
+}
+
+/// Envoy's message has no fields for holds and units, so entries say those, and match no rule.
+fn descriptor(wire: RateLimitDescriptor, stated_cost: Option<u64>) -> Descriptor {
+    let mut descriptor = Descriptor {
         entries: wire
             .entries
             .into_iter()
@@ -104,9 +113,21 @@ fn call(request: RateLimitRequest) -> Result<Call, BadCall> {
         cost: wire.hits_addend.or(stated_cost),
         refund: wire.is_negative_hits,
         limit: wire.limit.and_then(callers_limit),
+        ..Descriptor::default()
     };
-    let descriptors = request.descriptors.into_iter().map(descriptor);
-    Call::new(request.domain, descriptors.collect())
+    descriptor.entries.retain(|Entry { key, value }| {
+        match &key[..] {
+            b"rategate.hold" => descriptor.hold = (!value.is_empty()).then(|| Hold::new(value)),
+            b"rategate.settle" => descriptor.settles = true,
+            b"rategate.unit" => {
+                let in_unit = |cost| (String::from_utf8_lossy(value).into_owned(), cost);
+                descriptor.costs.extend(descriptor.cost.take().map(in_unit));
+            }
+            _ => return true,
+        }
+        false
+    });
+    descriptor
 }
 
 /// A limit that makes no sense is left out, so that the rules apply. An error would be worse:

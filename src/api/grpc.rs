@@ -25,6 +25,7 @@ use crate::proto::v1::rate_limiter_server::SERVICE_NAME as BACKEND;
 
 const ENVOY_METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 const BACKEND_METHOD: &str = "rategate.v1.RateLimiter/ShouldRateLimit";
+const SETTLE_METHOD: &str = "rategate.v1.RateLimiter/Settle";
 /// What a call to health or reflection takes up: tonic's buffers, and the one that its headers are in.
 const OTHER_CALL_BYTES: usize = 48 * 1024;
 
@@ -102,6 +103,9 @@ impl Handler for Grpc {
             Some(ENVOY_METHOD) => self.unary(ENVOY_METHOD, request, for_message, Api::answer_envoy),
             Some(BACKEND_METHOD) => {
                 self.unary(BACKEND_METHOD, request, for_message, Api::answer_backend)
+            }
+            Some(SETTLE_METHOD) => {
+                self.unary(SETTLE_METHOD, request, for_message, Api::answer_settle)
             }
             _ => match share.grow(OTHER_CALL_BYTES) {
                 Ok(()) => {

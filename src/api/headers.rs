@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use crate::engine::bucket::{Limit, Micros, Role, Wait};
+use crate::engine::bucket::{Algorithm, Limit, Micros, Role, Wait};
 use crate::engine::rules::Effect;
 use crate::engine::{DecidedBy, Decision, Verdict};
 
@@ -97,7 +97,13 @@ fn ietf(decision: &Decision, put: &mut impl FnMut(&str, String)) {
             (Effect::Limit(limit), DecidedBy::Bucket(outcome)) => {
                 let (quota, window) = in_whole_seconds(limit);
                 let (left, reset) = (remaining(verdict), reset_seconds(&outcome));
-                policies.push(format!("\"{name}\";q={quota};w={window}"));
+                policies.push(match limit.algorithm() {
+                    Algorithm::Concurrency => format!(
+                        "\"{name}\";q={};qu=\"concurrent-requests\"",
+                        limit.capacity()
+                    ),
+                    _ => format!("\"{name}\";q={quota};w={window}"),
+                });
                 balances.push(format!("\"{name}\";r={left};t={reset}"));
             }
             (_, DecidedBy::Block) => {

@@ -1,6 +1,5 @@
-//! Decisions over HTTP: `POST /v1/check` by route and key, and `POST /json` by descriptors.
+//! Decisions over HTTP: `POST /v1/check` and `/v1/settle` by route and key, and `POST /json` by descriptors.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use axum::extract::{Request, State};
@@ -9,95 +8,25 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{any, post};
 use axum::{Json, Router};
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
-use serde::de::{Error, IgnoredAny, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 use tonic::Status;
 
 use super::body::{self, MAX_MESSAGE_BYTES, SMALL_MESSAGE_BYTES};
+use super::json::{Answer, Question, Settled, malformed};
 use super::service::{Api, Envelope};
 use crate::engine::BadCall;
 use crate::net::Account;
 use crate::proto::envoy::RateLimitRequest;
 use crate::proto::envoy::rate_limit_response::Code;
-use crate::proto::v1::{Reason, ShouldRateLimitRequest, ShouldRateLimitResponse};
+use crate::proto::v1::Reason;
 
 pub fn router(api: Arc<Api>) -> Router {
     Router::new()
         .route("/v1/check", post(check))
+        .route("/v1/settle", post(settle))
         .route("/json", any(descriptors))
         .with_state(api)
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Question {
-    route: String,
-    #[serde(default)]
-    key: String,
-    cost: Option<u64>,
-    #[serde(default)]
-    domain: String,
-    #[serde(default, deserialize_with = "few_attributes")]
-    attributes: BTreeMap<String, String>,
-    #[serde(default)]
-    refund: bool,
-}
-
-/// Stops at the first attribute too many, rather than store half a million.
-fn few_attributes<'de, D: Deserializer<'de>>(
-    json: D,
-) -> Result<BTreeMap<String, String>, D::Error> {
-    struct Attributes;
-    impl<'de> Visitor<'de> for Attributes {
-        type Value = BTreeMap<String, String>;
-
-        fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-            f.write_str("a map")
-        }
-
-        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-            let mut attributes = BTreeMap::new();
-            while let Some((key, value)) = map.next_entry()? {
-                attributes.insert(key, value);
-                BadCall::check_attributes(attributes.len()).map_err(A::Error::custom)?;
-            }
-            Ok(attributes)
-        }
-    }
-    json.deserialize_map(Attributes)
-}
-
-/// A decision as JSON, for `/v1/check` and `rategate check --json`. Times are in seconds.
-#[derive(Serialize)]
-pub struct Answer<'a> {
-    pub allowed: bool,
-    pub reason: String,
-    pub rule: &'a str,
-    pub limit: u64,
-    pub remaining: i64,
-    pub retry_after: Option<f64>,
-    pub reset_after: Option<f64>,
-    pub degraded: bool,
-    pub headers: &'a BTreeMap<String, String>,
-}
-
-impl<'a> From<&'a ShouldRateLimitResponse> for Answer<'a> {
-    fn from(response: &'a ShouldRateLimitResponse) -> Self {
-        let seconds =
-            |d: prost_types::Duration| (d.seconds as f64 * 1e9 + f64::from(d.nanos)) / 1e9;
-        let reason = response.reason().as_str_name();
-        Self {
-            allowed: response.allowed,
-            reason: reason.trim_start_matches("REASON_").to_ascii_lowercase(),
-            rule: &response.rule,
-            limit: response.limit,
-            remaining: response.remaining,
-            retry_after: response.retry_after.map(seconds),
-            reset_after: response.reset_after.map(seconds),
-            degraded: response.degraded,
-            headers: &response.headers,
-        }
-    }
 }
 
 async fn read<T>(
@@ -123,16 +52,8 @@ async fn read<T>(
 }
 
 async fn check(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
-    let parse = |body: &[u8]| serde_json::from_slice::<Question>(body).map_err(malformed);
-    let (question, envelope) = read(&api, "POST /v1/check", request, parse).await?;
-    let request = ShouldRateLimitRequest {
-        route: question.route,
-        key: question.key,
-        cost: question.cost,
-        domain: question.domain,
-        attributes: question.attributes,
-        refund: question.refund,
-    };
+    let parse = |body: &[u8]| Question::read(body).and_then(Question::into_check);
+    let (request, envelope) = read(&api, "POST /v1/check", request, parse).await?;
     let response = api.answer_backend(request, envelope).await?;
     let status = match response.reason() {
         _ if response.allowed => StatusCode::OK,
@@ -140,6 +61,13 @@ async fn check(State(api): State<Arc<Api>>, request: Request) -> Result<Response
         _ => StatusCode::TOO_MANY_REQUESTS,
     };
     Ok(reply(status, &response.headers, Answer::from(&response)))
+}
+
+async fn settle(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
+    let parse = |body: &[u8]| Question::read(body).and_then(Question::into_settlement);
+    let (request, envelope) = read(&api, "POST /v1/settle", request, parse).await?;
+    let response = api.answer_settle(request, envelope).await?;
+    Ok(Json(Settled::from(response)).into_response())
 }
 
 /// Envoy's messages in proto3 JSON.
@@ -215,10 +143,6 @@ fn reply<'a>(
 }
 
 struct Failure(Status);
-
-fn malformed(error: impl std::fmt::Display) -> Status {
-    Status::invalid_argument(format!("malformed body: {error}"))
-}
 
 impl From<Status> for Failure {
     fn from(status: Status) -> Self {

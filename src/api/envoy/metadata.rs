@@ -56,6 +56,9 @@ pub(super) fn of(decision: &Decision, mut echo: Option<Value>) -> Option<Struct>
     if decision.degraded {
         echo.get_or_insert_default()["degraded"] = true.into();
     }
+    if let Some(hold) = &decision.new_hold {
+        echo.get_or_insert_default()["hold"] = hold.as_str().into();
+    }
     echo.and_then(to_struct)
 }
 

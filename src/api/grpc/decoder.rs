@@ -6,7 +6,7 @@ use tonic::Status;
 use crate::api::body::SMALL_MESSAGE_BYTES;
 use crate::engine::BadCall;
 use crate::proto::envoy::RateLimitRequest;
-use crate::proto::v1::ShouldRateLimitRequest;
+use crate::proto::v1::{SettleRequest, ShouldRateLimitRequest};
 
 pub(super) trait Request: Message + Default + 'static {
     /// A million empty items fit in a message, and would take 250 MB once decoded.
@@ -34,9 +34,11 @@ struct Entries {
 }
 
 #[derive(Message)]
-struct Attributes {
+struct Maps {
     #[prost(message, repeated, tag = "5")]
-    each: Vec<()>,
+    attributes: Vec<()>,
+    #[prost(message, repeated, tag = "7")]
+    costs: Vec<()>,
 }
 
 impl Request for RateLimitRequest {
@@ -51,9 +53,16 @@ impl Request for RateLimitRequest {
 
 impl Request for ShouldRateLimitRequest {
     fn count_items(message: &[u8]) -> Result<(), Status> {
-        Ok(BadCall::check_attributes(
-            decode::<Attributes>(message)?.each.len(),
-        )?)
+        let Maps { attributes, costs } = decode(message)?;
+        BadCall::check_attributes(attributes.len())?;
+        Ok(BadCall::check_costs(costs.len())?)
+    }
+}
+
+impl Request for SettleRequest {
+    /// Its maps have the same numbers.
+    fn count_items(message: &[u8]) -> Result<(), Status> {
+        ShouldRateLimitRequest::count_items(message)
     }
 }
 
