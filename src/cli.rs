@@ -3,6 +3,7 @@
 mod callers;
 mod check;
 mod client;
+mod costs;
 mod edit;
 mod fields;
 mod files;
@@ -56,6 +57,7 @@ Example:
   REDIS_SOCKET_TYPE=tcp REDIS_URL=localhost:6379 rategate ratelimit")]
     Ratelimit(Box<Settings>),
     Check(Box<check::Check>),
+    Settle(Box<check::Settle>),
     Explain(Box<callers::Explain>),
     Reset(Box<callers::Reset>),
     Top(Box<status::Top>),
@@ -118,6 +120,7 @@ fn try_run() -> anyhow::Result<ExitCode> {
 async fn operate(command: Command, matches: &ArgMatches) -> anyhow::Result<bool> {
     match command {
         Command::Check(check) => return check.run().await,
+        Command::Settle(settle) => return settle.run().await,
         Command::Explain(explain) => return explain.run().await,
         Command::Status(status) => return status.run().await,
         Command::Rules(rules) => return rules.run(prefers_service(matches)).await,

@@ -1,5 +1,7 @@
 //! One caller: why it is limited, and refilling its buckets.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -9,7 +11,8 @@ use super::edit::Put;
 use super::error::{Error, Result};
 use super::misses::{Miss, misses};
 use super::operations::Operations;
-use crate::engine::bucket::{BucketId, Micros, Role, Wait};
+use super::words::{balance_in_words, in_utc};
+use crate::engine::bucket::{Algorithm, BucketId, Micros, Role, Wait};
 use crate::engine::rules::{DEFAULT_DOMAIN, Effect, Entry, Mode, PerValue, RuleSpec, Term};
 use crate::engine::{Call, DecidedBy, Descriptor, Verdict};
 use crate::stats::{Recent, printable};
@@ -25,6 +28,9 @@ pub struct Question {
     pub entries: Vec<String>,
     /// By default each rule's own.
     pub cost: Option<u64>,
+    /// For the rules that have a `unit`, by unit.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub costs: BTreeMap<String, u64>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -47,6 +53,11 @@ pub struct Applying {
     /// The tokens in the bucket now, and the most that it holds.
     pub remaining: Option<u64>,
     pub limit: Option<u64>,
+    /// The same in words, for a rule that counts slots or a unit, or that has locked the caller out.
+    pub balance: Option<String>,
+    /// The end of the bucket's lockout.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub locked_until: Option<Timestamp>,
     /// Seconds until the call would pass, if waiting helps.
     pub retry_after: Option<f64>,
     /// Seconds until the bucket is full.
@@ -80,6 +91,9 @@ pub struct Refilled {
     pub unused: Vec<String>,
     /// The rules whose buckets other callers share, and which were left alone.
     pub shared: Vec<String>,
+    /// The concurrency rules. Their slots belong to running requests, and were left alone.
+    #[serde(default)]
+    pub slots: Vec<String>,
     /// The rules that deny the call whatever its buckets hold.
     pub blocked_by: Vec<String>,
     /// False without Redis, when each replica has buckets of its own.
@@ -102,6 +116,9 @@ impl Refilled {
             return;
         };
         let (rule, limit) = (look.rule.id.name.clone(), limit.capacity());
+        if is_for_slots(look) {
+            return self.slots.push(rule);
+        }
         // A degraded balance is this replica's own, and says nothing of the one in Redis.
         let outcome = look.outcome().filter(|_| !degraded);
         match outcome.map(|outcome| limit.saturating_sub(outcome.remaining)) {
@@ -115,7 +132,16 @@ impl Refilled {
 }
 
 impl Question {
-    fn call(&self, cost: Option<u64>) -> Result<Call> {
+    fn call(&self) -> Result<Call> {
+        self.call_at(self.cost, self.costs.clone().into_iter().collect())
+    }
+
+    /// The same call at no cost, which tells the balances.
+    fn look(&self) -> Result<Call> {
+        self.call_at(Some(0), Vec::new())
+    }
+
+    fn call_at(&self, cost: Option<u64>, costs: Vec<(String, u64)>) -> Result<Call> {
         let entry = |text: &String| {
             let (key, value) = text
                 .split_once('=')
@@ -125,6 +151,7 @@ impl Question {
         let descriptor = Descriptor {
             entries: self.entries.iter().map(entry).collect::<Result<_>>()?,
             cost,
+            costs,
             ..Descriptor::default()
         };
         let domain = self.domain.clone().unwrap_or(DEFAULT_DOMAIN.to_owned());
@@ -146,7 +173,7 @@ impl Question {
 impl Operations {
     pub(super) async fn explain(&self, question: Question) -> Result<Explanation> {
         let (limiter, rules) = (&self.replica()?.limiter, self.snapshot().await?);
-        let (call, look) = (question.call(question.cost)?, question.call(Some(0))?);
+        let (call, look) = (question.call()?, question.look()?);
         let decision = limiter.dry_run(&rules, &call).await?;
         let balances = limiter.dry_run(&rules, &look).await?;
 
@@ -222,7 +249,7 @@ impl Operations {
             (question.route, question.key) = (value(), value());
             question.entries = entries.collect();
         }
-        let call = question.call(Some(0)).ok()?;
+        let call = question.look().ok()?;
         let decision = replica.limiter.dry_run(&rules, &call).await.ok()?;
         // An example that was cut or escaped leads to another bucket.
         let look = decision
@@ -241,7 +268,7 @@ impl Operations {
         question: &Question,
         only: Option<&str>,
     ) -> Result<(Vec<BucketId>, Refilled)> {
-        let (rules, call) = (self.snapshot().await?, question.call(Some(0))?);
+        let (rules, call) = (self.snapshot().await?, question.look()?);
         let decision = self.replica()?.limiter.dry_run(&rules, &call).await?;
 
         let mut common: Vec<_> = call.descriptors()[0].entries.iter().collect();
@@ -252,7 +279,9 @@ impl Operations {
             .filter(|v| only.is_none_or(|name| name == v.rule.id.name));
         for (verdict, bucket) in wanted.filter_map(|verdict| Some((verdict, verdict.bucket?))) {
             let own = callers_own_entries(verdict, &call);
-            if only.is_some() || !own.is_empty() {
+            if is_for_slots(verdict) {
+                report.note(verdict, decision.degraded);
+            } else if only.is_some() || !own.is_empty() {
                 common.retain(|entry| own.contains(entry));
                 buckets.push(bucket);
                 report.note(verdict, decision.degraded);
@@ -265,7 +294,10 @@ impl Operations {
             .iter()
             .filter(|v| v.decided_by == DecidedBy::Block && v.role != Role::Shadow);
         report.blocked_by = blocks.map(|verdict| verdict.rule.id.name.clone()).collect();
-        match (only, buckets.len() + report.shared.len()) {
+        match (
+            only,
+            buckets.len() + report.shared.len() + report.slots.len(),
+        ) {
             (Some(name), 0) => Err(Error::NotFound(format!(
                 "no limit named {name:?} applies to this call"
             ))),
@@ -283,6 +315,10 @@ impl Operations {
     }
 }
 
+fn is_for_slots(verdict: &Verdict) -> bool {
+    matches!(verdict.effect, Effect::Limit(limit) if limit.algorithm() == Algorithm::Concurrency)
+}
+
 /// `look` is the same rule's verdict on a call that costs nothing.
 fn applying(verdict: &Verdict, look: &Verdict, call: &Call, written: &WrittenRules) -> Applying {
     let rule = verdict.rule;
@@ -298,7 +334,20 @@ fn applying(verdict: &Verdict, look: &Verdict, call: &Call, written: &WrittenRul
         }),
         _ => "A setting of the service decides.".to_owned(),
     };
+    let locked_until = look
+        .outcome()
+        .map(|outcome| outcome.locked_until)
+        .filter(|&end| end > 0);
+    let locked_until = locked_until.and_then(|end| Timestamp::from_microsecond(end as i64).ok());
     Applying {
+        balance: match (locked_until, look.effect, look.outcome()) {
+            (Some(end), ..) => Some(format!("locked out until {}", in_utc(end))),
+            (_, Effect::Limit(limit), Some(outcome)) => {
+                balance_in_words(&limit, rule.unit.as_deref(), outcome)
+            }
+            _ => None,
+        },
+        locked_until,
         rule: printable(&rule.id.name, usize::MAX),
         words,
         raise: raise(verdict, call, written),

@@ -41,6 +41,8 @@ fn never_binds(rules: &RuleSet, rule: &Rule) -> Option<String> {
             && other.id != rule.id
             && its.spec.expires_at.is_none()
             && other.cost >= rule.cost
+            && other.unit == rule.unit
+            && other.lockout >= rule.lockout
             && other
                 .terms()
                 .all(|needed| rule.terms().any(|term| term.implies(needed)))
@@ -181,10 +183,12 @@ fn never_matches(rule: &Rule) -> Option<String> {
 
 fn never_passes(rule: &Rule) -> Option<String> {
     match rule.effect {
-        Effect::Limit(limit) if rule.cost > limit.capacity() => Some(format!(
-            "its `cost` is above the {} that it holds, so a call that states no cost never passes",
-            limit.capacity()
-        )),
+        Effect::Limit(limit) if rule.unit.is_none() && rule.cost > limit.capacity() => {
+            Some(format!(
+                "its `cost` is above the {} that it holds, so a call that states no cost never passes",
+                limit.capacity()
+            ))
+        }
         _ => None,
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use jiff::Timestamp;
 
-use crate::engine::bucket::{Algorithm, Period};
+use crate::engine::bucket::{Algorithm, Limit, Outcome, Period};
 use crate::engine::rules::{Mode, RuleSpec, Term, Test};
 
 /// `root` is the rule at the root of its chain of overrides, or else the rule itself.
@@ -23,6 +23,9 @@ pub fn in_words(spec: &RuleSpec, root: &RuleSpec) -> String {
         .collect();
     if !conditions.is_empty() {
         let _ = write!(words, " where {}", conditions.join(" and "));
+    }
+    if let (Some(lockout), Some(1..)) = (spec.under(root).lockout, spec.rate) {
+        let _ = write!(words, ", then a lockout of {lockout}");
     }
     if let Some(other) = &spec.overrides {
         let _ = match spec.sets_only_cost() {
@@ -45,18 +48,31 @@ pub fn in_words(spec: &RuleSpec, root: &RuleSpec) -> String {
 fn limit_in_words(spec: &RuleSpec, rate: u64, root: &RuleSpec) -> (String, Vec<String>) {
     let fields = spec.under(root);
     let (period, cost) = (fields.period(), fields.cost());
-    let unit = if cost == 1 { "call" } else { "token" };
-    let plural = if rate == 1 { "" } else { "s" };
-    let mut words = format!("{} {unit}{plural} {}", grouped(rate), each(period));
+    let is_for_slots = fields.algorithm() == Algorithm::Concurrency;
+    let counts_calls = cost == 1 || is_for_slots;
+    let unit = fields.unit.as_deref().filter(|_| !is_for_slots);
+    let mut words = match (unit, if counts_calls { "call" } else { "token" }) {
+        (Some(unit), _) => amount(rate, unit),
+        (None, noun) => format!(
+            "{} {noun}{}",
+            grouped(rate),
+            if rate == 1 { "" } else { "s" }
+        ),
+    };
+    if !is_for_slots {
+        let _ = write!(words, " {}", each(period));
+    }
     let _ = match (fields.algorithm(), spec.burst) {
         (Algorithm::FixedWindow, _) => write!(words, ", in fixed windows,"),
         (Algorithm::SlidingWindow, _) => write!(words, ", in a sliding window,"),
+        (Algorithm::Concurrency, _) => write!(words, " at a time, each for up to {period},"),
         (_, Some(burst)) if burst != rate => {
-            write!(words, ", in bursts of up to {},", grouped(burst))
+            let burst = unit.map_or(grouped(burst), |unit| amount(burst, unit));
+            write!(words, ", in bursts of up to {burst},")
         }
         _ => Ok(()),
     };
-    if cost != 1 {
+    if !counts_calls && unit.is_none() {
         words = format!(
             "{}, at {} a call,",
             words.trim_end_matches(','),
@@ -79,6 +95,45 @@ fn limit_in_words(spec: &RuleSpec, rate: u64, root: &RuleSpec) -> (String, Vec<S
         keys => format!("{words} for each {}", keys.join(" and ")),
     };
     (words, per)
+}
+
+/// What is left of a limit, where plain numbers would not say what they count.
+pub fn balance_in_words(limit: &Limit, unit: Option<&str>, outcome: &Outcome) -> Option<String> {
+    let (capacity, used) = (limit.capacity(), outcome.usage.used);
+    if limit.algorithm() == Algorithm::Concurrency {
+        return Some(format!(
+            "{} of {} slots in use",
+            grouped(used),
+            grouped(capacity)
+        ));
+    }
+    let unit = unit?;
+    let balance = format!(
+        "{} of {}",
+        amount(outcome.remaining, unit),
+        amount(capacity, unit)
+    );
+    Some(match used.saturating_sub(capacity) {
+        0 => balance,
+        debt => format!("{balance}, and {} owed", amount(debt, unit)),
+    })
+}
+
+/// Money is counted in millionths, since costs are whole numbers, and shown in dollars.
+fn amount(number: u64, unit: &str) -> String {
+    match unit {
+        "microusd" => {
+            let (dollars, cents, rest) =
+                (number / 1_000_000, number / 10_000 % 100, number % 10_000);
+            let rest = format!("{rest:04}");
+            format!(
+                "${}.{cents:02}{}",
+                grouped(dollars),
+                rest.trim_end_matches('0')
+            )
+        }
+        _ => format!("{} {unit}", grouped(number)),
+    }
 }
 
 fn terms(spec: &RuleSpec) -> impl Iterator<Item = Term> {

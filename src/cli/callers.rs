@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use hyper::Method;
 
 use super::client::{Request, ToService};
+use super::costs::Costs;
 use super::output::{note, say, seconds, table};
 use crate::admin::{self, Explanation, Question, Refilled};
 
@@ -24,7 +25,7 @@ struct Call {
 }
 
 impl Call {
-    fn question(self, cost: Option<u64>) -> Result<Question> {
+    fn question(self) -> Result<Question> {
         let (route, key, entries) = match self.words.as_slice() {
             [first, ..] if first.contains('=') && !first.starts_with('/') => {
                 (None, None, &self.words[..])
@@ -37,7 +38,7 @@ impl Call {
             route,
             key,
             entries: [entries, &self.attr].concat(),
-            cost,
+            ..Question::default()
         })
     }
 }
@@ -53,17 +54,21 @@ Examples:
 pub struct Explain {
     #[command(flatten)]
     call: Call,
-    /// The call's cost [default: each rule's own]
-    #[arg(long, value_name = "N")]
-    cost: Option<u64>,
+    #[command(flatten)]
+    costs: Costs,
     #[command(flatten)]
     to: ToService,
 }
 
 impl Explain {
     pub async fn run(self) -> Result<bool> {
-        let request =
-            Request::new(Method::POST, "explain", &[]).body(&self.call.question(self.cost)?)?;
+        let (cost, costs) = self.costs.split()?;
+        let question = Question {
+            cost,
+            costs,
+            ..self.call.question()?
+        };
+        let request = Request::new(Method::POST, "explain", &[]).body(&question)?;
         Ok(self
             .to
             .connect()?
@@ -92,6 +97,7 @@ fn print_explanation(explanation: &Explanation) -> io::Result<()> {
                 .remaining
                 .zip(rule.limit)
                 .map(|(left, limit)| format!("{left} of {limit}"));
+            let left = rule.balance.clone().or(left);
             let [left, wait] =
                 [left, rule.retry_after.map(seconds)].map(|cell| cell.unwrap_or("-".into()));
             [
@@ -136,7 +142,7 @@ pub struct Reset {
 impl Reset {
     pub async fn run(self) -> Result<bool> {
         let reset = admin::Reset {
-            call: Some(self.call.question(None)?),
+            call: Some(self.call.question()?),
             rule: self.rule,
             bucket: None,
         };
@@ -155,6 +161,11 @@ impl Reset {
             for rule in &done.shared {
                 say(format_args!(
                     "left alone: {rule}, which other callers share (--rule {rule} refills it)"
+                ))?;
+            }
+            for rule in &done.slots {
+                say(format_args!(
+                    "left alone: {rule}, whose slots end when they are settled or expire"
                 ))?;
             }
             done.blocked_by

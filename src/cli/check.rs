@@ -1,4 +1,4 @@
-//! `rategate check`: a client of the running service.
+//! `rategate check` and `rategate settle`: clients of the running service.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -6,11 +6,12 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use tonic::transport::Channel;
 
+use super::costs::Costs;
 use super::output::say;
-use crate::api::http::Answer;
+use crate::api::json::{Answer, Settled};
 use crate::proto::v1::rate_limiter_client::RateLimiterClient;
-use crate::proto::v1::{Reason, ShouldRateLimitRequest, ShouldRateLimitResponse};
-use crate::server::{client_endpoint, key_and_value};
+use crate::proto::v1::{Reason, SettleRequest, ShouldRateLimitRequest, ShouldRateLimitResponse};
+use crate::server::{client_endpoint, key_and_value, parse_duration};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -20,25 +21,50 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 Examples:
   rategate check orders alice
   rategate check chat alice --attr plan=pro --cost 1200 --json
-  rategate check orders alice --cost 0          look without charging")]
+  rategate check orders alice --cost 0                        look without charging
+  rategate check chat ann --hold req-7 --cost tokens=8000     an estimate, to settle later
+  rategate check partner all --max-wait 30s && curl …         wait for a turn")]
 pub struct Check {
+    #[command(flatten)]
+    call: Call,
+    /// Give the cost back
+    #[arg(long)]
+    refund: bool,
+    /// An id for this request, under which its costs are estimates and a repeat is free
+    #[arg(long, value_name = "ID")]
+    hold: Option<String>,
+    /// If there will be room within this time, book it and sleep until then
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    max_wait: Option<Duration>,
+}
+
+/// End a hold with its true costs; exits 0 if it was open, 1 if not, 2 on an error
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  rategate settle chat ann --hold req-7 --cost tokens=1350")]
+pub struct Settle {
+    #[command(flatten)]
+    call: Call,
+    /// The hold of the call that is settled
+    #[arg(long, value_name = "ID")]
+    hold: String,
+}
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+struct Call {
     /// What is being called
     route: String,
     /// Who is calling
     key: String,
-    /// Tokens to charge [default: each rule's own cost]
-    #[arg(long, value_name = "N")]
-    cost: Option<u64>,
-    /// Give the cost back
-    #[arg(long)]
-    refund: bool,
+    #[command(flatten)]
+    costs: Costs,
     /// A further entry for rules to match; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
     attr: Vec<(String, String)>,
     /// The rules' domain
     #[arg(long, default_value = crate::engine::rules::DEFAULT_DOMAIN)]
     domain: String,
-    /// Print the decision as JSON
+    /// Print the answer as JSON
     #[arg(long)]
     json: bool,
     /// The service's gRPC port: HOST:PORT, https://HOST:PORT or unix:PATH
@@ -58,6 +84,64 @@ pub struct Check {
 
 impl Check {
     pub async fn run(self) -> anyhow::Result<bool> {
+        let (call, (cost, costs)) = (&self.call, self.call.costs.split()?);
+        let request = ShouldRateLimitRequest {
+            route: call.route.clone(),
+            key: call.key.clone(),
+            cost,
+            domain: call.domain.clone(),
+            attributes: call.attr.iter().cloned().collect(),
+            refund: self.refund,
+            costs,
+            hold: self.hold.unwrap_or_default(),
+            max_wait: self.max_wait.map(TryInto::try_into).transpose()?,
+        };
+        let response = call
+            .send(async |mut client| client.should_rate_limit(request).await)
+            .await?;
+        say(match call.json {
+            true => serde_json::to_string(&Answer::from(&response))?,
+            false => in_words(&response),
+        })?;
+        if let Some(wait) = response.wait {
+            tokio::time::sleep(wait.try_into()?).await;
+        }
+        Ok(response.allowed)
+    }
+}
+
+impl Settle {
+    pub async fn run(self) -> anyhow::Result<bool> {
+        let (call, (cost, costs)) = (&self.call, self.call.costs.split()?);
+        let request = SettleRequest {
+            route: call.route.clone(),
+            key: call.key.clone(),
+            cost,
+            domain: call.domain.clone(),
+            attributes: call.attr.iter().cloned().collect(),
+            costs,
+            hold: self.hold,
+        };
+        let response = call
+            .send(async |mut client| client.settle(request).await)
+            .await?;
+        say(match (response.settled, response.degraded) {
+            _ if call.json => serde_json::to_string(&Settled::from(response))?,
+            (_, true) => "accepted: Redis gave no answer, and the service will go on trying".into(),
+            (true, _) => "settled".into(),
+            (false, _) => {
+                "nothing to settle: the hold is unknown, has expired, or was settled already".into()
+            }
+        })?;
+        Ok(response.settled || response.degraded)
+    }
+}
+
+impl Call {
+    async fn send<T>(
+        &self,
+        rpc: impl AsyncFnOnce(RateLimiterClient<Channel>) -> tonic::Result<tonic::Response<T>>,
+    ) -> anyhow::Result<T> {
         let as_entries = self.route.starts_with("route=") && self.key.starts_with("key=");
         anyhow::ensure!(
             !as_entries,
@@ -65,29 +149,13 @@ impl Check {
         );
         let channel = self.connect().await;
         let channel = channel.with_context(|| format!("cannot reach rategate at {}", self.addr))?;
-        let request = ShouldRateLimitRequest {
-            route: self.route,
-            key: self.key,
-            cost: self.cost,
-            domain: self.domain,
-            attributes: self.attr.into_iter().collect(),
-            refund: self.refund,
-        };
-        let response = RateLimiterClient::new(channel)
-            .should_rate_limit(request)
-            .await;
-        let response = response.map_err(|status| match status.code() {
-            tonic::Code::Unimplemented => anyhow!("{} is not rategate's gRPC port", self.addr),
-            code => anyhow!("{} ({code:?})", status.message()),
-        })?;
-        let response = response.get_ref();
-
-        let line = match self.json {
-            true => serde_json::to_string(&Answer::from(response))?,
-            false => in_words(response),
-        };
-        say(line)?;
-        Ok(response.allowed)
+        let response = rpc(RateLimiterClient::new(channel)).await;
+        response
+            .map(tonic::Response::into_inner)
+            .map_err(|status| match status.code() {
+                tonic::Code::Unimplemented => anyhow!("{} is not rategate's gRPC port", self.addr),
+                code => anyhow!("{} ({code:?})", status.message()),
+            })
     }
 
     async fn connect(&self) -> anyhow::Result<Channel> {
@@ -129,5 +197,12 @@ fn in_words(response: &ShouldRateLimitResponse) -> String {
     } else {
         ""
     };
-    format!("{verdict}: {why}{degraded}")
+    let wait = answer
+        .wait
+        .map_or_default(|wait| format!("; waiting {}s", (wait * 1e3).ceil() / 1e3));
+    let hold = match answer.hold {
+        "" => String::new(),
+        hold => format!("; settle with --hold {hold}"),
+    };
+    format!("{verdict}: {why}{wait}{hold}{degraded}")
 }

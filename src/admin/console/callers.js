@@ -43,7 +43,8 @@ function confirmReset(who, rule, what, after) {
   });
 }
 
-function resetInWords({ cleared: [cleared], unused, on_every_replica }) {
+function resetInWords({ cleared: [cleared], unused, slots, on_every_replica }) {
+  if (slots.length > 0) return "Slots are left alone: they end when they are settled or expire.";
   const where = on_every_replica ? "on every replica" : "on this replica";
   const others = on_every_replica ? "" : " Without Redis the other replicas keep their own buckets.";
   if (cleared?.used) return `Refilled, ${where}: ${number(cleared.used)} of ${number(cleared.limit)} tokens were in use.${others}`;
@@ -84,7 +85,7 @@ function explanation(call, { allowed, degraded, applying, misses }, { editable }
     ["Rule", ({ rule }) => h("a", { href: link("rules", { search: rule }) }, rule)],
     ["Limit", ({ words }) => words, "text"],
     ["Verdict", ({ verdict }) => pill(verdict, TONES[verdict])],
-    ["Left", ({ remaining, limit }) => (remaining == null ? "–" : `${number(remaining)} of ${number(limit)}`), "number"],
+    ["Left", ({ balance, remaining, limit }) => balance ?? (remaining == null ? "–" : `${number(remaining)} of ${number(limit)}`), "number"],
     ["Wait", ({ retry_after }) => (retry_after == null ? "–" : duration(retry_after)), "number"],
     ["", actions, "actions"],
   ];
