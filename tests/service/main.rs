@@ -19,6 +19,7 @@ mod exactness;
 mod families;
 mod faults;
 mod file_rules;
+mod holds;
 mod in_process;
 mod layout;
 mod leases;
