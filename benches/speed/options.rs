@@ -75,6 +75,8 @@ pub enum Suite {
     Core,
     /// One hot key, and a flood on a spent one
     Hot,
+    /// A check with its settlement, on buckets with few holds and with many
+    Holds,
     /// Four descriptors a call, with mixed algorithms
     Four,
     /// The route/key RPC and HTTP JSON

@@ -3,6 +3,7 @@
 mod admin;
 mod cases;
 mod footprint;
+mod holds;
 mod latency;
 mod overload;
 mod production;
@@ -24,6 +25,7 @@ impl Suite {
             Self::Overload => overload::overload(lab).await,
             Self::Core => throughput::core(lab).await,
             Self::Hot => throughput::hot(lab).await,
+            Self::Holds => holds::holds(lab).await,
             Self::Four => throughput::four(lab).await,
             Self::Apis => transport::apis(lab).await,
             Self::Lone => latency::lone(lab).await,

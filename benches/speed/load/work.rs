@@ -33,6 +33,8 @@ pub struct Work {
     pub keys: u32,
     /// A key always uses the same one, so there are as many buckets as keys.
     templates: Vec<Template>,
+    /// If set, calls alternate between two templates, and the first is this many keys ahead.
+    lead: Option<u32>,
 }
 
 #[derive(Hash)]
@@ -59,6 +61,18 @@ impl Work {
             grpc_body(&request(domain, &descriptors))
         });
         Self::new(Api::Grpc { path }, requests, keys)
+    }
+
+    /// A check and a settlement in turn, of a descriptor that names its hold. Keys go in order, and
+    /// each is settled `lead` keys after it was checked.
+    pub fn held(domain: &str, descriptor: &str, keys: u32, lead: u32) -> Arc<Self> {
+        let variants = [
+            descriptor.to_owned(),
+            format!("{descriptor},rategate.settle=true"),
+        ];
+        let mut work = Self::envoy_varied(domain, variants.map(|one| vec![one]), keys);
+        Arc::get_mut(&mut work).expect("it is new").lead = Some(lead);
+        work
     }
 
     /// Gubernator's calls, each under these limits: a key, and its calls in a period.
@@ -114,6 +128,7 @@ impl Work {
             api,
             keys,
             templates,
+            lead: None,
         })
     }
 
@@ -130,7 +145,12 @@ impl Work {
             Order::Uniform => random.u32(..self.keys),
             Order::Skewed => f64::from(self.keys + 1).powf(random.f64()) as u32 - 1,
         };
-        let template = &self.templates[key as usize % self.templates.len()];
+        let mut variant = key as usize % self.templates.len();
+        if let Some(lead) = self.lead {
+            variant = call as usize % 2;
+            key = ((call / 2) as u32 + if variant == 0 { lead } else { 0 }) % self.keys;
+        }
+        let template = &self.templates[variant];
         let mut digits = [0; KEY.len()];
         for digit in digits.iter_mut().rev() {
             *digit = b'0' + (key % 10) as u8;
