@@ -15,6 +15,7 @@ mod deploy;
 mod envoy_api;
 mod envoy_edge;
 mod envoy_failover;
+mod envoy_holds;
 mod exactness;
 mod families;
 mod faults;

@@ -1,0 +1,6 @@
+# Limits for llm.yaml. Requests without a user share one bucket under each rule.
+domain: llm
+rules:
+  - {name: requests, match: [], per: [user], rate: 60, period: 1m}
+  - {name: tokens,   match: [], per: [user], rate: 1000000, period: 1d, algorithm: fixed_window, unit: tokens}
+  - {name: streams,  match: [], per: [user], rate: 3, period: 10m, algorithm: concurrency}
