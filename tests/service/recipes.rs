@@ -3,7 +3,17 @@
 use rategate::proto::v1::{ShouldRateLimitRequest, ShouldRateLimitResponse};
 
 use crate::manual::yaml_blocks;
-use crate::support::{Rategate, Redis, call, repo_path};
+use crate::support::{Rategate, Redis, call, rategate, repo_path, run};
+
+fn page() -> String {
+    std::fs::read_to_string(repo_path("docs/recipes.md")).unwrap()
+}
+
+/// The page's commands that have this text.
+fn commands<const N: usize>(text: &str) -> [String; N] {
+    let is_wanted = |line: &&str| line.starts_with("rategate ") && line.contains(text);
+    Vec::from_iter(page().lines().filter(is_wanted).map(String::from)).try_into().unwrap()
+}
 
 struct Kitchen(
     Rategate,
@@ -12,17 +22,22 @@ struct Kitchen(
 
 impl Kitchen {
     async fn with_recipe(rule: &str) -> Self {
-        let (page, redis) = (
-            std::fs::read_to_string(repo_path("docs/recipes.md")).unwrap(),
-            Redis::start().await,
-        );
-        let rules = yaml_blocks(&page)
-            .find(|block| block.contains(rule))
-            .unwrap();
-        Self(
-            Rategate::builder().rules(rules).redis(&redis).start().await,
-            redis,
-        )
+        let page = page();
+        Self::with_rules(yaml_blocks(&page).find(|block| block.contains(rule)).unwrap()).await
+    }
+
+    async fn with_rules(rules: &str) -> Self {
+        let redis = Redis::start().await;
+        Self(Rategate::builder().rules(rules).redis(&redis).start().await, redis)
+    }
+
+    /// Runs a command of the page, and says whether it succeeds.
+    async fn run(&self, command: &str) -> bool {
+        let words = command.split('#').next().unwrap().split_whitespace().skip(1);
+        let words: Vec<_> = words.chain(["--addr", &self.0.grpc_addr]).collect();
+        let output = run(rategate(&words)).await;
+        assert!(output.code < 2, "{output:?}");
+        output.code == 0
     }
 
     async fn ask(
@@ -98,8 +113,40 @@ async fn failed_logins_by_address_and_account() {
 }
 
 #[tokio::test]
-async fn requests_a_minute_beside_llm_tokens_a_minute() {
-    let kitchen = Kitchen::with_recipe("chat-tokens").await;
+async fn llm_tokens_are_held_and_settled() {
+    let (kitchen, [check, settle]) = (Kitchen::with_recipe("chat-tokens").await, commands("req-7"));
+    let dear = |hold| check.replace("req-7", hold).replace("8000", "48000");
+    assert!(kitchen.run(&dear("req-7")).await);
+    assert!(!kitchen.run(&dear("req-8")).await);
+    assert!(kitchen.run(&settle).await);
+    assert!(kitchen.run(&dear("req-8")).await && kitchen.run(&check.replace("ann", "bob")).await);
+}
+
+#[tokio::test]
+async fn concurrent_streams_by_plan() {
+    let (kitchen, [check, settle]) = (Kitchen::with_recipe("streams-pro").await, commands("video-1"));
+    for (hold, passes) in [("video-1", true), ("2", true), ("3", true), ("4", false), ("video-1", true)] {
+        assert_eq!(kitchen.run(&check.replace("video-1", hold)).await, passes, "{hold}");
+    }
+    assert!(kitchen.run(&settle).await && kitchen.run(&check.replace("video-1", "4")).await);
+    assert_eq!(kitchen.ask(call("stream", "ann"), ("plan", "pro")).await.remaining, 16);
+}
+
+#[tokio::test]
+async fn workers_share_a_partners_rate() {
+    let (kitchen, [check]) = (Kitchen::with_recipe("route=partner").await, commands("--max-wait"));
+    let began = std::time::Instant::now();
+    let passed = futures_util::future::join_all((0..20).map(|_| kitchen.run(&check))).await;
+    assert!(!passed.contains(&false) && began.elapsed().as_millis() >= 1_900);
+}
+
+/// The manual of 0.1.0 gave these rules.
+#[tokio::test]
+async fn llm_tokens_by_overdraft_still_work() {
+    let rules = "rules:
+  - {name: chat-requests, match: [route=chat, key], rate: 20, period: 1m}
+  - {name: chat-tokens, match: [route=chat*, key, model], per: [key, model], rate: 50000, period: 1m, cost: 0, overdraft: true}";
+    let kitchen = Kitchen::with_rules(rules).await;
     let before = async |key| kitchen.ask(call("chat", key), ("model", "large")).await;
     assert!(before("ann").await.allowed);
     kitchen
