@@ -12,7 +12,9 @@ fn page() -> String {
 /// The page's commands that have this text.
 fn commands<const N: usize>(text: &str) -> [String; N] {
     let is_wanted = |line: &&str| line.starts_with("rategate ") && line.contains(text);
-    Vec::from_iter(page().lines().filter(is_wanted).map(String::from)).try_into().unwrap()
+    Vec::from_iter(page().lines().filter(is_wanted).map(String::from))
+        .try_into()
+        .unwrap()
 }
 
 struct Kitchen(
@@ -23,17 +25,30 @@ struct Kitchen(
 impl Kitchen {
     async fn with_recipe(rule: &str) -> Self {
         let page = page();
-        Self::with_rules(yaml_blocks(&page).find(|block| block.contains(rule)).unwrap()).await
+        Self::with_rules(
+            yaml_blocks(&page)
+                .find(|block| block.contains(rule))
+                .unwrap(),
+        )
+        .await
     }
 
     async fn with_rules(rules: &str) -> Self {
         let redis = Redis::start().await;
-        Self(Rategate::builder().rules(rules).redis(&redis).start().await, redis)
+        Self(
+            Rategate::builder().rules(rules).redis(&redis).start().await,
+            redis,
+        )
     }
 
     /// Runs a command of the page, and says whether it succeeds.
     async fn run(&self, command: &str) -> bool {
-        let words = command.split('#').next().unwrap().split_whitespace().skip(1);
+        let words = command
+            .split('#')
+            .next()
+            .unwrap()
+            .split_whitespace()
+            .skip(1);
         let words: Vec<_> = words.chain(["--addr", &self.0.grpc_addr]).collect();
         let output = run(rategate(&words)).await;
         assert!(output.code < 2, "{output:?}");
@@ -124,17 +139,39 @@ async fn llm_tokens_are_held_and_settled() {
 
 #[tokio::test]
 async fn concurrent_streams_by_plan() {
-    let (kitchen, [check, settle]) = (Kitchen::with_recipe("streams-pro").await, commands("video-1"));
-    for (hold, passes) in [("video-1", true), ("2", true), ("3", true), ("4", false), ("video-1", true)] {
-        assert_eq!(kitchen.run(&check.replace("video-1", hold)).await, passes, "{hold}");
+    let (kitchen, [check, settle]) = (
+        Kitchen::with_recipe("streams-pro").await,
+        commands("video-1"),
+    );
+    for (hold, passes) in [
+        ("video-1", true),
+        ("2", true),
+        ("3", true),
+        ("4", false),
+        ("video-1", true),
+    ] {
+        assert_eq!(
+            kitchen.run(&check.replace("video-1", hold)).await,
+            passes,
+            "{hold}"
+        );
     }
     assert!(kitchen.run(&settle).await && kitchen.run(&check.replace("video-1", "4")).await);
-    assert_eq!(kitchen.ask(call("stream", "ann"), ("plan", "pro")).await.remaining, 16);
+    assert_eq!(
+        kitchen
+            .ask(call("stream", "ann"), ("plan", "pro"))
+            .await
+            .remaining,
+        16
+    );
 }
 
 #[tokio::test]
 async fn workers_share_a_partners_rate() {
-    let (kitchen, [check]) = (Kitchen::with_recipe("route=partner").await, commands("--max-wait"));
+    let (kitchen, [check]) = (
+        Kitchen::with_recipe("route=partner").await,
+        commands("--max-wait"),
+    );
     let began = std::time::Instant::now();
     let passed = futures_util::future::join_all((0..20).map(|_| kitchen.run(&check))).await;
     assert!(!passed.contains(&false) && began.elapsed().as_millis() >= 1_900);

@@ -53,8 +53,19 @@ impl Bucket {
         self.usage.is_unused() && self.locked_until == 0
     }
 
-    /// When it will be as new, so that a store can forget it.
-    pub fn full_at(&self, limit: &Limit) -> Micros {
+    /// When a store can forget it. Slots are kept a while past their end, for the next call to count.
+    pub fn expires_at(&self, limit: &Limit) -> Micros {
+        let has_slots = limit.algorithm() == Algorithm::Concurrency && !self.leased.is_empty();
+        self.full_at(limit)
+            + if has_slots {
+                limit.period().micros().min(60 * SECOND)
+            } else {
+                0
+            }
+    }
+
+    /// When it will be as new.
+    pub(super) fn full_at(&self, limit: &Limit) -> Micros {
         let leased_until = self.leased.last().map_or(0, |group| group.ends_at);
         limit
             .full_at(self.usage)

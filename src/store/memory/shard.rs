@@ -105,7 +105,7 @@ impl Shard {
             0 => limit.in_use(usage, usage.at) as f32 / limit.capacity() as f32,
             _ => 1.0,
         };
-        let stored = Stored::new(usage, bucket.full_at(limit), charge, share_used, source);
+        let stored = Stored::new(usage, bucket.expires_at(limit), charge, share_used, source);
         self.store(charge.bucket, (!bucket.is_unused()).then_some(stored), now);
         if usage.owes || bucket.locked_until > 0 || !bucket.leased.is_empty() {
             self.unusual.insert(charge.bucket, bucket.clone());

@@ -321,3 +321,20 @@ async fn a_reset_ends_a_lockout_and_a_debt_but_a_refund_does_not_end_a_lockout()
     stores.apply(Charge::refill(login.bucket)).await;
     assert_eq!(stores.apply(login).await.remaining, 4);
 }
+
+#[tokio::test]
+async fn the_next_call_counts_the_slots_that_were_never_settled() {
+    let (stores, limit) = (
+        Stores::start().await,
+        limit(Algorithm::Concurrency, 3, "10s"),
+    );
+    for id in 0..3 {
+        stores.apply(slot(limit, id, Action::Take)).await;
+    }
+    stores
+        .apply(slot(limit, 0, Action::Settle { replaces: false }))
+        .await;
+    stores.set_time(19 * SECOND);
+    assert_eq!(stores.take(limit, 0).await.expired_slots, 2);
+    assert_eq!(stores.take(limit, 0).await.expired_slots, 0);
+}

@@ -202,9 +202,10 @@ local function with_state(state, at, used, carry)
   return value
 end
 
--- A time by which such a bucket is as new.
+-- When such a bucket's key can expire.
 local function expiry_with_state(latest, state, at, used)
   local leased_until = state[#state - 1] or 0
+  if latest.is_concurrency then return leased_until + min(latest.span, 60000000) end
   -- Leased tokens may start to refill as late as their lease's end.
   local full_at = latest.algorithm.full_at(latest, latest.tokens > 0 and max(at, leased_until) or at, used)
   if state.owes and latest.tokens == 0 then
