@@ -16,6 +16,13 @@ local function divide(a, b, c, d)
   return (a - small) / d * b + quotient, rest
 end
 
+-- Adds the cost, up to the ceiling, but never lowers the count. A window's count can be above the
+-- ceiling after its limit is lowered: with 100 used and a new ceiling of 20, it stays at 100.
+local function with_more(used, cost, ceiling)
+  local after = used + cost
+  return after < ceiling and after or used < ceiling and ceiling or used
+end
+
 -- Algorithms ---------------------------------------------------------------------------------
 --
 -- A bucket's usage is three numbers, `at, used, carry`, as in Rust's `Usage`. They are passed as

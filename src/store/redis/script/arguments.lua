@@ -38,3 +38,12 @@ end
 
 -- Each bucket's usage, by the number of its key. A hold's record is stored as a usage too.
 local at_of, used_of, carry_of = {0}, {0}, {0}
+-- The state of those few buckets that have one (see state.lua), and which keys are records.
+local state_of, is_record = {}, {}
+-- For each key that is to be written: the latest charge on it, which says when it expires, or `SAME_EXPIRY`.
+local expiry_of, SAME_EXPIRY = {false}, true
+
+-- The forms in which a usage is stored. Twelve bytes fit Redis's smallest allocation for a string,
+-- and hold nearly every bucket. A value of 26 bytes, from version 0.1, starts with the long form.
+local SHORT, LONG = '>I7I3I2', '>I7I6I6'
+local pack_usage, unpack_usage = struct.pack, struct.unpack

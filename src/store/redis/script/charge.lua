@@ -2,6 +2,13 @@
 
 local ALGORITHMS, set_up = {token_bucket, fixed_window, sliding_window, concurrency}, {false, false, false}
 
+-- Most batches need neither of these.
+local states, holds
+local function set_up_the_rest()
+  states = state_functions()
+  holds = hold_functions(states)
+end
+
 for number = 1, #charges do
   -- In the order of `charge_fields` in batch.rs, which says what `time` and `amount` are for each action.
   local algorithm, tokens, span, months, capacity, ceiling, cost, action, role, time, amount, hold, max_wait,
@@ -11,8 +18,10 @@ for number = 1, #charges do
     algorithm = set_up[algorithm], tokens = tokens + 0.0, span = span + 0.0, months = months,
     capacity = capacity, ceiling = ceiling, cost = cost, action = action, role = role, time = time,
     amount = amount, hold = hold, max_wait = max_wait, lockout = lockout, ends_call = ends_call == 1,
-    is_concurrency = algorithm == 4,
+    is_plain = hold + max_wait + lockout == 0 and algorithm ~= 4,
   }
+  if algorithm == 4 then charges[number].is_concurrency = true end
+  if not states and (action > REFUND or not charges[number].is_plain) then set_up_the_rest() end
 end
 
 if routing_keys > 0 then table.remove(KEYS, 1) end
@@ -20,25 +29,6 @@ local keys, key_count = KEYS, #KEYS
 local found = call('MGET', unpack(keys, 1, key_count < 4096 and key_count or 4096))
 for key = 4097, key_count do -- `unpack` takes about 8,000 values at most.
   found[key] = call('MGET', keys[key])[1]
-end
-
--- The forms in which a usage is stored. Twelve bytes fit Redis's smallest allocation for a string,
--- and hold nearly every bucket. A value of 26 bytes, from version 0.1, starts with the long form.
--- A bucket's state follows the long form, in 8 bytes and 13 for each group of leases.
-local SHORT, LONG, STATE, GROUP = '>I7I3I2', '>I7I6I6', '>I7B', '>I7I6'
-local pack_usage, unpack_usage = struct.pack, struct.unpack
-
--- Returns nothing if the value is not ours.
-local function read_state(value, used)
-  local locked_until, owes = unpack_usage(STATE, value, 20)
-  local state = {locked_until = locked_until, owes = owes > 0}
-  for n = 1, (#value - 27) / 13 do
-    local ends_at, tokens = unpack_usage(GROUP, value, 15 + 13 * n)
-    if ends_at >= 2 ^ 52 then return nil end
-    state[2 * n - 1] = ends_at
-    state[2 * n] = tokens
-  end
-  return locked_until < 2 ^ 52 and leased_tokens(state) <= used and state
 end
 
 for key = 1, key_count do
@@ -49,7 +39,8 @@ for key = 1, key_count do
     local form = length == 12 and SHORT or (length == 19 or length == 26 or has_state) and LONG
     if form then at, used, carry = unpack_usage(form, value) end
     if has_state then
-      form = read_state(value, used)
+      if not states then set_up_the_rest() end
+      form = states.read(value, used)
       state_of[key] = form
     end
     -- A value that is not ours counts as an unused bucket, and is overwritten.
@@ -73,23 +64,11 @@ end
 
 -- The selected charge, and the fields of it that every step reads.
 local charge, advance, action, role, ends_call, most_in_use, advances, has_hold, is_plain
--- What says when each key that is to be written expires: the latest charge on a bucket, a time for a
--- hold's record, or `SAME_EXPIRY`.
-local expiry_of, SAME_EXPIRY = {false}, true
 -- A call takes from all its buckets or from none, so what it takes waits here for its last charge.
 local waiting_keys, waiting_charges, waiting_records, waiting = {}, {}, {}, 0
 -- `quota_fits` is nil while the call has no quota charge.
 local denied, quota_fits = false, nil
 local inherited, record
-
-local function take(charge, key, record)
-  if charge.action == TAKE and (record or charge.max_wait > 0 or charge.is_concurrency) then
-    take_held(charge, key, record)
-    if record then expiry_of[record] = now + charge.hold end
-  else
-    used_of[key] = with_more(used_of[key], charge.cost, charge.ceiling)
-  end
-end
 
 for number = 1, #steps do
   local key = steps[number]
@@ -100,14 +79,14 @@ for number = 1, #steps do
     most_in_use = charge.capacity - (charge.cost > 0 and charge.cost or 1)
     advances = action ~= RESET and (action ~= RELEASE or charge.amount > 0)
     has_hold = charge.hold > 0
-    is_plain = not has_hold and charge.max_wait == 0 and charge.lockout == 0 and not charge.is_concurrency
+    is_plain = charge.is_plain
   elseif has_hold and not record then
     record = key
   elseif action == INHERIT then
     -- The bucket is only read, so its state is copied.
     local state = state_of[key] or {}
     state = {locked_until = 0, owes = state.owes, unpack(state)}
-    local at, used, carry = advance_state(charge, state, at_of[key], used_of[key], carry_of[key])
+    local at, used, carry = states.advance(charge, state, at_of[key], used_of[key], carry_of[key])
     inherited = {at = at, used = used, carry = carry}
   else
     local at, used, carry, in_use = at_of[key], used_of[key], carry_of[key], 0
@@ -116,7 +95,7 @@ for number = 1, #steps do
       -- Its limit may not be the bucket's, so the bucket keeps its time and its expiry.
       expiry_of[key] = expiry_of[key] or SAME_EXPIRY
     elseif state then
-      at, used, carry, in_use, leased = advance_state(charge, state, at, used, carry)
+      at, used, carry, in_use, leased = states.advance(charge, state, at, used, carry)
       expiry_of[key] = charge
     else
       at, used, carry, in_use = advance(charge, at, used, carry)
@@ -126,13 +105,15 @@ for number = 1, #steps do
       at, used, carry = inherit(charge, inherited, at, used, carry)
       in_use, inherited = used, nil
       if not charge.is_concurrency then
-        at, used, carry, in_use = advance_state(charge, state_at(key), at, used, carry)
+        at, used, carry, in_use = states.advance(charge, states.state_at(key), at, used, carry)
       end
     end
     local fits, takes = true, false
     if action == TAKE or action == OVERDRAW then
       fits = in_use <= most_in_use
-      if not is_plain then fits = is_open(charge, record) or check(charge, key, fits, leased, at, used, carry) end
+      if not is_plain then
+        fits = holds.is_open(charge, record) or holds.check(charge, key, fits, leased, at, used, carry)
+      end
       takes = fits or action == OVERDRAW
     elseif action == REFUND then
       at, used, carry = charge.algorithm.refund(charge.cost, at, used - leased, carry)
@@ -146,21 +127,21 @@ for number = 1, #steps do
         at = min(at + delay, now + LONGEST_STEP_WAITED)
       end
     elseif action == GIVE_BACK then
-      at, used, carry = give_back(charge, charge.cost, charge.time, leased, at, used, carry)
+      at, used, carry = states.give_back(charge, charge.cost, charge.time, leased, at, used, carry)
     elseif action == LEASE then
       fits = in_use <= charge.capacity - LEASE_SHARE * max(charge.cost, 1)
       if fits and charge.cost > 0 then
         local ends_at = now + charge.time
-        if charge.tokens == 0 then ends_at = min(ends_at, lapses_at(charge, at)) end
-        lease(charge, state_at(key), charge.cost, ends_at)
+        if charge.tokens == 0 then ends_at = min(ends_at, holds.lapses_at(charge, at)) end
+        states.lease(charge, states.state_at(key), charge.cost, ends_at)
         used = used + charge.cost
       end
     elseif action == RELEASE then
-      if state and now < charge.time then used = used - release(state, charge.time, charge.cost, charge.amount) end
+      if state and now < charge.time then used = used - states.release(state, charge.time, charge.cost, charge.amount) end
     elseif action == RESET then
-      used, carry = state and reset(state) or 0, 0
-    elseif is_open(charge, record) then
-      at, used, carry = settle(charge, key, record, leased, at, used, carry)
+      used, carry = state and states.reset(state) or 0, 0
+    elseif holds.is_open(charge, record) then
+      at, used, carry = holds.settle(charge, key, record, leased, at, used, carry)
       expiry_of[record] = SAME_EXPIRY
     end
     at_of[key], used_of[key], carry_of[key] = at, used, carry
@@ -174,14 +155,18 @@ for number = 1, #steps do
     if ends_call then
       local admitted = not denied and quota_fits ~= false
       for n = 1, waiting do
-        local earlier = waiting_charges[n]
-        if admitted or earlier.action == OVERDRAW then take(earlier, waiting_keys[n], waiting_records[n]) end
+        local earlier, its_key = waiting_charges[n], waiting_keys[n]
+        if earlier.action == OVERDRAW or admitted and earlier.is_plain then
+          used_of[its_key] = with_more(used_of[its_key], earlier.cost, earlier.ceiling)
+        elseif admitted then
+          holds.take(earlier, its_key, waiting_records[n])
+        end
       end
       if takes and (admitted or action == OVERDRAW) then
-        if is_plain then
+        if is_plain or action == OVERDRAW then
           used_of[key] = with_more(used_of[key], charge.cost, charge.ceiling)
         else
-          take(charge, key, record)
+          holds.take(charge, key, record)
         end
       end
       waiting, denied, quota_fits = 0, false, nil
@@ -195,36 +180,16 @@ end
 
 -- Writing ------------------------------------------------------------------------------------
 
--- The stored form of a bucket that has a state.
-local function with_state(state, at, used, carry)
-  local value = pack_usage(LONG, at, used, carry) .. pack_usage(STATE, state.locked_until, state.owes and 1 or 0)
-  for n = 1, #state, 2 do value = value .. pack_usage(GROUP, state[n], state[n + 1]) end
-  return value
-end
-
--- When such a bucket's key can expire.
-local function expiry_with_state(latest, state, at, used)
-  local leased_until = state[#state - 1] or 0
-  if latest.is_concurrency then return leased_until + min(latest.span, 60000000) end
-  -- Leased tokens may start to refill as late as their lease's end.
-  local full_at = latest.algorithm.full_at(latest, latest.tokens > 0 and max(at, leased_until) or at, used)
-  if state.owes and latest.tokens == 0 then
-    -- A month is counted as 30 days, and may have 31.
-    full_at = full_at + used / latest.capacity * latest.span * 31 / 30
-  end
-  return max(full_at, leased_until, state.locked_until)
-end
-
 -- Even an unchanged bucket is written, since an edited limit may need a longer expiry.
 if writes then
-  local unused, format, try, type = {}, string.format, redis.pcall, type
+  local unused, format, try = {}, string.format, redis.pcall
   for key = 1, key_count do
     local at, used, carry, expiry, state = at_of[key], used_of[key], carry_of[key], expiry_of[key], state_of[key]
     if state and #state == 0 and state.locked_until == 0 and not state.owes then state = nil end
     if not expiry then
       -- The key was only read, so there is nothing to write.
     elseif used > 0 or carry > 0 or state and state.locked_until > 0 then
-      local value = state and with_state(state, at, used, carry)
+      local value = state and states.write(state, at, used, carry)
         or pack_usage(used < 2 ^ 24 and carry < 2 ^ 16 and SHORT or LONG, at, used, carry)
       -- A Redis that is out of memory refuses only a script's first write, so either all are made
       -- or none is. What was read is still returned, since a denial needs no write.
@@ -233,8 +198,10 @@ if writes then
         refusal = try('SET', keys[key], value, 'KEEPTTL').err
       else
         if state then
-          expiry = expiry_with_state(expiry, state, at, used)
-        elseif type(expiry) == 'table' then
+          expiry = states.expiry(expiry, state, at, used)
+        elseif is_record[key] then
+          expiry = now + expiry.hold
+        else
           expiry = expiry.algorithm.full_at(expiry, at, used)
         end
         expiry = expiry / 1000 + 1
