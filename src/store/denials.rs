@@ -107,6 +107,9 @@ impl<S: Store> Store for DenialCache<S> {
             return answers;
         }
         let answers = self.remote.charge(charges, access, deadline).await;
+        if asked_at.is_none() && answers.iter().all(Answer::passes) {
+            return answers;
+        }
         let state = &mut *self.state.lock();
         for (charge, answer) in charges.iter().zip(&answers) {
             state.learn(charge, answer, asked_at);
