@@ -16,7 +16,8 @@ const SILENCE: Duration = Duration::from_secs(15);
 /// How often writes that did not fit are tried again. Under a deadline that is done, and late calls are
 /// reset, every twentieth of it.
 const SWEEP: Duration = Duration::from_millis(20);
-/// Scheduled calls fall due on multiples of this, which bounds the cost of waking for them.
+/// Scheduled calls fall due on multiples of this, which bounds the cost of waking for them. It grows
+/// above 20,000 calls a second, to 500 µs at 200,000, or the generator would starve Redis of their core.
 const GRAIN_MICROS: u64 = 50;
 
 pub struct Generator {
@@ -56,7 +57,8 @@ impl Generator {
             Pace::ClosedLoop { .. } => now,
             Pace::Schedule { per_second } => {
                 let micros = (call as f64 * 1e6 / per_second) as u64;
-                start + Duration::from_micros(micros - micros % GRAIN_MICROS)
+                let grain = GRAIN_MICROS.max(per_second as u64 / 400);
+                start + Duration::from_micros(micros - micros % grain)
             }
         };
         let mut send = |pool: &mut Pool, poller: &Poller, call, due| -> Result<bool> {
