@@ -18,8 +18,9 @@ use super::browse::{Preview, RuleFilter, RuleName, RulePage, RuleView, Rules};
 use super::edit::{Apply, EditOptions, Edited, Put, Rollback};
 use super::error::{Error, Failure, Result};
 use super::history::{HistoryFilter, Revisions};
-use super::inspect::{Explanation, Question, Refilled, Reset};
+use super::inspect::{Explanation, Question};
 use super::operations::Operations;
+use super::reset::{Refilled, Reset};
 use super::watch::{Status, TopCallers, TopFilter, Traffic, UnmatchedShapes};
 use crate::engine::rules::RuleSpec;
 
