@@ -4,6 +4,7 @@
 mod bound;
 pub mod bucket;
 mod call;
+pub mod callers;
 mod decision;
 mod plan;
 mod policy;
