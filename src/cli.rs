@@ -1,10 +1,10 @@
 //! The command line: `rategate serve`, and the commands that operate it.
 
-mod callers;
 mod check;
 mod client;
 mod costs;
 mod edit;
+mod explain;
 mod fields;
 mod files;
 mod output;
@@ -58,8 +58,8 @@ Example:
     Ratelimit(Box<Settings>),
     Check(Box<check::Check>),
     Settle(Box<check::Settle>),
-    Explain(Box<callers::Explain>),
-    Reset(Box<callers::Reset>),
+    Explain(Box<explain::Explain>),
+    Reset(Box<explain::Reset>),
     Top(Box<status::Top>),
     Unmatched(Box<status::Unmatched>),
     Status(Box<status::ShowStatus>),
