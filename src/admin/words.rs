@@ -62,9 +62,19 @@ fn limit_in_words(spec: &RuleSpec, rate: u64, root: &RuleSpec) -> (String, Vec<S
     if !is_for_slots {
         let _ = write!(words, " {}", each(period));
     }
+    let alignment = [
+        ("from", fields.starts_at),
+        ("in the time zone", fields.time_zone),
+    ]
+    .map(|(words, value)| {
+        value
+            .as_ref()
+            .map_or_default(|value| format!(" {words} {value}"))
+    })
+    .concat();
     let _ = match (fields.algorithm(), spec.burst) {
-        (Algorithm::FixedWindow, _) => write!(words, ", in fixed windows,"),
-        (Algorithm::SlidingWindow, _) => write!(words, ", in a sliding window,"),
+        (Algorithm::FixedWindow, _) => write!(words, ", in fixed windows{alignment},"),
+        (Algorithm::SlidingWindow, _) => write!(words, ", in a sliding window{alignment},"),
         (Algorithm::Concurrency, _) => write!(words, " at a time, each for up to {period},"),
         (_, Some(burst)) if burst != rate => {
             let burst = unit.map_or(grouped(burst), |unit| amount(burst, unit));

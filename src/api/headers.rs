@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use crate::engine::bucket::{Algorithm, Limit, Micros, Role, Wait};
+use crate::engine::bucket::{Algorithm, Alignment, Limit, Micros, Role, Wait, Windows};
 use crate::engine::rules::Effect;
 use crate::engine::{DecidedBy, Decision, Verdict};
 
@@ -146,7 +146,7 @@ impl LimitStatus {
             (Effect::Block(period), _) => {
                 let reset = verdict.rule.reporting().block_resets.then(|| {
                     let now = Timestamp::now().as_microsecond() as Micros;
-                    whole_seconds(period.window(now).end - now)
+                    whole_seconds(Windows::new(*period, Alignment::default()).at(now).end - now)
                 });
                 Some(Self {
                     count: 0,

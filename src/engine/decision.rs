@@ -37,6 +37,8 @@ pub struct Verdict<'a> {
     pub settles: bool,
     /// Another verdict of this call shares its charge, and only that one is counted in the stats.
     pub repeated: bool,
+    /// An entry that should have aligned its window was missing or unreadable.
+    pub is_unaligned: bool,
     /// The place of its charge in the plan.
     pub(super) charge: Option<usize>,
 }

@@ -120,7 +120,15 @@ impl<'a> Plan<'a> {
 
     fn add(&mut self, call: &Call, at: usize, found: Applying<'a>, entries: &[Entry]) {
         let (descriptor, rule) = (&call.descriptors[at], found.reported_as());
-        let Applying { effect, role, .. } = found;
+        let Applying {
+            mut effect, role, ..
+        } = found;
+        let mut is_unaligned = false;
+        if let (Some(aligner), Effect::Limit(limit)) = (&found.rule.aligner, &mut effect) {
+            let alignment;
+            (alignment, is_unaligned) = aligner.alignment(entries);
+            *limit = limit.aligned(alignment);
+        }
         let (stated_cost, usual_cost) = costs(descriptor, &found);
         let cost = stated_cost.unwrap_or(usual_cost);
         let (decided_by, charge) = match effect {
@@ -176,6 +184,7 @@ impl<'a> Plan<'a> {
             refund: descriptor.refund,
             settles: descriptor.settles,
             repeated: false,
+            is_unaligned,
             charge,
         });
     }

@@ -1,6 +1,7 @@
 //! Rules: as written ([`RuleSpec`]), validated ([`Rule`]), and indexed for matching ([`RuleSet`]).
 //! Nothing here does I/O or reads a clock.
 
+mod aligner;
 mod applying;
 mod chains;
 mod compile;

@@ -14,6 +14,8 @@ pub struct RuleCounts {
     pub shadow_denied: u64,
     /// Allowed, and left the bucket nearly empty.
     pub near_limit: u64,
+    /// An entry that should have aligned the window was missing or unreadable.
+    pub unaligned: u64,
 }
 
 impl std::ops::AddAssign for RuleCounts {
@@ -22,6 +24,7 @@ impl std::ops::AddAssign for RuleCounts {
         self.denied += more.denied;
         self.shadow_denied += more.shadow_denied;
         self.near_limit += more.near_limit;
+        self.unaligned += more.unaligned;
     }
 }
 

@@ -60,6 +60,15 @@ impl RuleSeries {
             "Decisions, by rule and result",
             decisions,
         );
+        let unaligned = rules.clone().filter(|(.., counts)| counts.unaligned > 0);
+        write_counter(
+            page,
+            "rategate_unaligned_total",
+            "Calls that lacked a readable entry for the rule's time_zone or starts_at",
+            unaligned.map(|(domain, rule, counts)| {
+                ([("domain", domain), ("rule", rule)], counts.unaligned)
+            }),
+        );
         write_counter(
             page,
             "rategate_near_limit_total",

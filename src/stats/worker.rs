@@ -91,6 +91,7 @@ impl WorkerStats {
             }
             let near = decision.cost_near_limit(verdict, self.near_limit_ratio);
             let counts = entry(&mut self.rules, &verdict.rule.id);
+            counts.unaligned += u64::from(verdict.is_unaligned);
             match (verdict.passes(), verdict.rule.role) {
                 (false, Role::Shadow) => counts.shadow_denied += 1,
                 (false, _) => counts.denied += 1,

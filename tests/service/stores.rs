@@ -1,6 +1,7 @@
 //! One behaviour suite for both stores, on a clock that the tests set.
 
 mod behaviour;
+mod calendars;
 mod holds;
 mod leases;
 mod lua54;
@@ -10,7 +11,9 @@ mod redis_only;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rategate::engine::bucket::{Action, Algorithm, BucketId, Charge, Limit, Micros, Outcome, Role};
+use rategate::engine::bucket::{
+    Action, Algorithm, Alignment, BucketId, Charge, Limit, Micros, Outcome, Role,
+};
 use rategate::store::{Access, Answer, Clock, MemoryStore, RedisStore, Store};
 
 use crate::in_process::connect;
@@ -79,6 +82,29 @@ fn bucket(rate: u64, period: &str, burst: u64) -> Limit {
         Some(burst),
     )
     .unwrap()
+}
+
+/// Half are the default.
+fn any_alignment(rng: &mut fastrand::Rng) -> Alignment {
+    let zones = [
+        "UTC",
+        "Europe/Berlin",
+        "Asia/Kathmandu",
+        "Australia/Lord_Howe",
+        "Atlantic/Azores",
+    ];
+    let anchors = ["", "2024-02-29", "2027-01-31T02:30", "2090-06-15T09:30:07Z"];
+    match rng.bool() {
+        true => alignment(
+            zones[rng.usize(..zones.len())],
+            anchors[rng.usize(..anchors.len())],
+        ),
+        false => Alignment::default(),
+    }
+}
+
+fn alignment(zone: &str, anchor: &str) -> Alignment {
+    Alignment::new(zone.parse().unwrap(), anchor.parse().ok())
 }
 
 /// On the one bucket of the limit's algorithm.

@@ -12,7 +12,7 @@ impl Arithmetic for FixedWindow {
             // Nothing says how much a sliding window's previous count still weighed, so all of it
             // moves along.
             let Usage { used, .. } = usage.with_more(usage.carry, limit.capacity());
-            let at = limit.period().window(now).start;
+            let at = limit.windows().at(now).start;
             return Usage {
                 at,
                 used,
@@ -21,9 +21,10 @@ impl Arithmetic for FixedWindow {
             };
         }
         // After a shorter step back, the bucket stays in the later window.
-        match limit.period().window(now.max(usage.at)).start {
+        match limit.windows().at(now.max(usage.at)).start {
             at if at == usage.at => usage,
-            at if usage.owes && at > usage.at => Usage {
+            at if usage.at > 0 && limit.windows().begun_at(usage.at).start >= at => usage,
+            at if usage.owes => Usage {
                 at,
                 used: debt_at(limit, usage, at, 0),
                 carry: 0,
@@ -55,7 +56,7 @@ impl Arithmetic for FixedWindow {
     }
 
     fn lapses_at(&self, limit: &Limit, usage: Usage) -> Micros {
-        limit.period().window(usage.at).end
+        limit.windows().begun_at(usage.at).end
     }
 
     /// The inherited count also grows by the calls that other rules decide, so it is read each time.
@@ -71,8 +72,8 @@ impl Arithmetic for FixedWindow {
 /// The debt that is left at the start of the window which is `back` before the one at `start`.
 pub(super) fn debt_at(limit: &Limit, usage: Usage, start: Micros, back: u64) -> u64 {
     let windows = limit
-        .period()
-        .windows_in(start - usage.at)
+        .windows()
+        .count_in(start - usage.at)
         .saturating_sub(back);
     usage
         .used
@@ -83,8 +84,8 @@ pub(super) fn debt_at(limit: &Limit, usage: Usage, start: Micros, back: u64) -> 
 pub(super) fn repaid_at(limit: &Limit, usage: Usage, tokens: u64) -> Micros {
     match usage.owes {
         true => limit
-            .period()
+            .windows()
             .start_after(usage.at, tokens.div_ceil(limit.capacity()).max(1)),
-        false => limit.period().window(usage.at).end,
+        false => limit.windows().begun_at(usage.at).end,
     }
 }

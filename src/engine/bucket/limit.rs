@@ -2,7 +2,7 @@
 
 use super::period::DAY;
 use super::refill::Refill;
-use super::{Micros, Period};
+use super::{Alignment, Micros, Period, Windows};
 
 /// The largest rate, burst or cost of a rule. Twice this is still exact in Lua's numbers.
 pub const MAX_TOKENS: u64 = 1_000_000_000_000;
@@ -32,6 +32,7 @@ pub struct Limit {
     period: Period,
     capacity: u64,
     overdraft: bool,
+    alignment: Alignment,
     pub(super) refill: Refill,
 }
 
@@ -71,6 +72,7 @@ impl Limit {
             period,
             capacity,
             overdraft: false,
+            alignment: Alignment::default(),
             refill: Refill::new(rate, period.micros()),
         })
     }
@@ -82,6 +84,14 @@ impl Limit {
 
     pub fn with_overdraft(self, overdraft: bool) -> Self {
         Self { overdraft, ..self }
+    }
+
+    pub fn aligned(self, alignment: Alignment) -> Self {
+        Self { alignment, ..self }
+    }
+
+    pub fn windows(&self) -> Windows {
+        Windows::new(self.period, self.alignment)
     }
 
     pub fn algorithm(&self) -> Algorithm {
@@ -139,7 +149,7 @@ impl Limit {
             }
             // The end of one window and the start of the next make a burst of two.
             (_, Algorithm::TokenBucket) => slower && 2 * self.rate <= other.capacity,
-            (a, b) if a == b && self.period == other.period => self.rate <= other.rate,
+            (a, b) if a == b && self.windows() == other.windows() => self.rate <= other.rate,
             _ => times(self.rate, theirs.div_ceil(mine) + 1) <= other.rate.into(),
         }
     }

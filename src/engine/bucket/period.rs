@@ -1,12 +1,10 @@
-//! The span over which a rate is counted, and the windows that it cuts time into.
+//! The span over which a rate is counted.
 
 use std::fmt;
-use std::ops::Range;
 use std::str::FromStr;
 use std::time::Duration;
 
-use jiff::tz::Offset;
-use jiff::{Span, Timestamp, civil};
+use jiff::Span;
 use serde::{Deserialize, Serialize};
 
 use super::Micros;
@@ -69,50 +67,6 @@ impl Period {
     pub fn off_calendar(self) -> Self {
         Self { months: 0, ..self }
     }
-
-    /// The window that holds `time`. Windows are aligned to the epoch, in UTC.
-    pub fn window(self, time: Micros) -> Range<Micros> {
-        if self.months == 0 {
-            let start = time - time % self.length;
-            return start..start + self.length;
-        }
-        let months = u32::from(self.months);
-        let first = month_of(time) / months * months;
-        start_of_month(first)..start_of_month(first + months)
-    }
-
-    /// How many windows lie between the starts of two.
-    pub(super) fn windows_in(self, span: Micros) -> u64 {
-        (span + self.mean() / 2) / self.mean()
-    }
-
-    /// The start of the window that is `count` after the one which begins at `start`.
-    pub(super) fn start_after(self, start: Micros, count: u64) -> Micros {
-        let span = count.saturating_mul(self.mean()).min(100 * 366 * DAY);
-        self.window(start + span + self.mean() / 2).start
-    }
-
-    /// No run of calendar months is more than a few days from its share of this.
-    fn mean(self) -> Micros {
-        match self.months {
-            0 => self.length,
-            months => u64::from(months) * 2_629_746 * SECOND,
-        }
-    }
-}
-
-/// Months since January 1970.
-fn month_of(time: Micros) -> u32 {
-    let time = Timestamp::from_microsecond(time as i64).unwrap_or(Timestamp::MAX);
-    let date = Offset::UTC.to_datetime(time);
-    (date.year() - 1970) as u32 * 12 + date.month() as u32 - 1
-}
-
-fn start_of_month(month: u32) -> Micros {
-    civil::Date::new(1970 + (month / 12) as i16, (month % 12) as i8 + 1, 1)
-        .and_then(|date| Offset::UTC.to_timestamp(date.into()))
-        .unwrap_or(Timestamp::MAX)
-        .as_microsecond() as Micros
 }
 
 impl FromStr for Period {

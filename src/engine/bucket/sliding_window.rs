@@ -12,7 +12,7 @@ impl Arithmetic for SlidingWindow {
         let advanced = FixedWindow.advance(limit, usage, now);
         let carry = match advanced.at > usage.at {
             true if usage.owes => without_debt(limit, debt_at(limit, usage, advanced.at, 1)),
-            true if limit.period().window(usage.at).end == advanced.at => usage.used,
+            true if limit.windows().begun_at(usage.at).end == advanced.at => usage.used,
             _ => advanced.carry,
         };
         Usage { carry, ..advanced }
@@ -20,7 +20,7 @@ impl Arithmetic for SlidingWindow {
 
     /// The previous window's share is rounded up.
     fn in_use(&self, limit: &Limit, usage: Usage, now: Micros) -> u64 {
-        let window = limit.period().window(usage.at);
+        let window = limit.windows().begun_at(usage.at);
         let (overlap, length) = (
             window.end - now.max(window.start),
             window.end - window.start,
@@ -34,12 +34,12 @@ impl Arithmetic for SlidingWindow {
             let last_window = repaid_at(limit, usage, usage.used - limit.capacity());
             usage = self.advance(limit, usage, last_window);
         }
-        let this = limit.period().window(usage.at);
+        let this = limit.windows().begun_at(usage.at);
         // If this window's own count leaves no room, the wait goes on into the next.
         let (window, previous, room) = match limit.capacity().checked_sub(usage.used + tokens) {
             Some(room) => (this, usage.carry, room),
             None => (
-                limit.period().window(this.end),
+                limit.windows().at(this.end),
                 usage.used,
                 limit.capacity() - tokens,
             ),
@@ -53,7 +53,7 @@ impl Arithmetic for SlidingWindow {
         let end = FixedWindow.full_at(limit, usage);
         match usage.used {
             0 => end,
-            _ => limit.period().window(end).end,
+            _ => limit.windows().at(end).end,
         }
     }
 

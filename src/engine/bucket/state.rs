@@ -55,13 +55,14 @@ impl Bucket {
 
     /// When a store can forget it. Slots are kept a while past their end, for the next call to count.
     pub fn expires_at(&self, limit: &Limit) -> Micros {
-        let has_slots = limit.algorithm() == Algorithm::Concurrency && !self.leased.is_empty();
-        self.full_at(limit)
-            + if has_slots {
+        let kept = match limit.algorithm() {
+            Algorithm::Concurrency if !self.leased.is_empty() => {
                 limit.period().micros().min(60 * SECOND)
-            } else {
-                0
             }
+            Algorithm::FixedWindow | Algorithm::SlidingWindow => limit.windows().kept_after_end(),
+            Algorithm::Concurrency | Algorithm::TokenBucket => 0,
+        };
+        self.full_at(limit) + kept
     }
 
     /// When it will be as new.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use jiff::Timestamp;
 
+use super::aligner::Aligner;
 use super::effect::Effect;
 use super::naming::BucketNamer;
 use super::rule::{Kind, Rank, Rule, RuleId, Written};
@@ -193,6 +194,11 @@ impl<'a> Drafts<'a> {
             rule.lockout = fields
                 .lockout
                 .map_or(0, |time| (time.micros() / 1_000) as u32);
+        }
+        if fields.algorithm().is_window() {
+            rule.aligner = Some(Aligner::new(&fields)?)
+                .filter(Aligner::reads_entries)
+                .map(Box::new);
         }
         Ok(Some(((family, Reverse(rank)), rule.into())))
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
+use super::aligner::Aligner;
 use super::naming::BucketNamer;
 use super::{Definition, Effect, FailurePolicy, Origin, Term};
 use crate::engine::bucket::{LeaseLength, Role};
@@ -22,6 +23,8 @@ pub struct Rule {
     pub unit: Option<Box<str>>,
     /// In milliseconds, or 0.
     pub lockout: u32,
+    /// For a window that each call aligns with its entries.
+    pub aligner: Option<Box<Aligner>>,
     /// Descriptors of one call that reach the same bucket are each charged. Otherwise the bucket
     /// is charged once, at the largest of their costs.
     pub adds_up_costs: bool,
@@ -130,6 +133,7 @@ impl Rule {
             lease: None,
             unit: None,
             lockout: 0,
+            aligner: None,
             adds_up_costs: false,
             reporting: None,
             kind,

@@ -152,6 +152,20 @@ rule_fields! {
         needs_rate: true,
         form: More.input(55, "Lockout", "none"),
     }
+    time_zone: Option<String> {
+        help: "The zone whose clocks a window follows, such as Europe/Berlin; or $KEY for an entry's value",
+        value_name: "ZONE",
+        inherited: true,
+        needs_rate: true,
+        form: More.input(22, "Time zone of a window", "UTC"),
+    }
+    starts_at: Option<String> {
+        help: "The start of any one window, such as 2027-01-15; or $KEY for an entry's value",
+        value_name: "DATE",
+        inherited: true,
+        needs_rate: true,
+        form: More.input(24, "A window starts at", "1970-01-01"),
+    }
 }
 
 /// The defaults of the inherited fields, for when the root leaves them out too.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::aligner::Aligner;
 use super::effect::Effect;
 use super::spec::{Definition, MAX_NAME, Origin, RuleSpec, fits_name};
 use super::term::{Term, TermError};
@@ -41,6 +42,12 @@ pub enum RuleError {
     LongLockout,
     #[error("a concurrency rule gives each call one slot, so it cannot have `{0}`")]
     NotForConcurrency(&'static str),
+    #[error("`{0}` cannot be {1:?}: {2}")]
+    Alignment(&'static str, String, String),
+    #[error(
+        "`{0}` says when a window starts, so it needs `algorithm: fixed_window` or `sliding_window`"
+    )]
+    OnlyForWindows(&'static str),
     #[error(transparent)]
     Limit(#[from] LimitError),
     #[error("it overrides {0:?}, but its domain has no valid rule of that name")]
@@ -154,19 +161,29 @@ fn check_fields(spec: &RuleSpec) -> Result<(), RuleError> {
 }
 
 pub(super) fn effect(spec: &RuleSpec, root: &RuleSpec) -> Result<Effect, RuleError> {
+    let fields = spec.under(root);
+    let aligner = Aligner::new(&fields)?;
     let Some(rate) = spec.rate else {
         return Ok(Effect::Unlimited);
     };
-    let fields = spec.under(root);
-    if fields.algorithm() == Algorithm::Concurrency {
-        let is_unfit = |name: &&str| matches!(*name, "cost" | "overdraft" | "unit" | "lockout");
-        if let Some(name) = spec.stated_fields().map(|field| field.name).find(is_unfit) {
-            return Err(RuleError::NotForConcurrency(name));
-        }
+    let stated = |names: &[&str]| {
+        spec.stated_fields()
+            .map(|field| field.name)
+            .find(|name| names.contains(name))
+    };
+    if fields.algorithm() == Algorithm::Concurrency
+        && let Some(name) = stated(&["cost", "overdraft", "unit", "lockout"])
+    {
+        return Err(RuleError::NotForConcurrency(name));
     }
     let effect = Effect::new(fields.algorithm(), rate, fields.period(), *fields.burst)?;
-    Ok(match effect {
-        Effect::Limit(limit) => Effect::Limit(limit.with_overdraft(fields.overdraft())),
-        other => other,
-    })
+    let Effect::Limit(mut limit) = effect else {
+        return Ok(effect);
+    };
+    if limit.algorithm().is_window() {
+        limit = limit.aligned(aligner.alignment(&[]).0);
+    } else if let Some(name) = stated(&["time_zone", "starts_at"]) {
+        return Err(RuleError::OnlyForWindows(name));
+    }
+    Ok(Effect::Limit(limit.with_overdraft(fields.overdraft())))
 }

@@ -255,7 +255,7 @@ impl Lessee {
             return size;
         }
         // What is left when a window ends is lost, so each lease covers half of the way there.
-        let to_go = charge.limit.period().window(seen.now).end - seen.now;
+        let to_go = charge.limit.windows().at(seen.now).end - seen.now;
         let to_go = Duration::from_micros(to_go).saturating_sub(now - *seen_at + edge(charge));
         let needed = self
             .demand

@@ -1,5 +1,6 @@
 //! A batch of calls as one run of the script in `script/`: its arguments, and its reply.
 
+use std::cell::LazyCell;
 use std::sync::LazyLock;
 
 use foldhash::{HashMap, HashMapExt};
@@ -8,7 +9,8 @@ use rmp::encode::{ByteBuf, write_array_len, write_bool, write_sint, write_uint};
 
 use super::key::KeyWriter;
 use crate::engine::bucket::{
-    Action, Algorithm, Bucket, Charge, Leased, Micros, Outcome, Role, Usage, settle,
+    Action, Algorithm, Bucket, Charge, Layout, Leased, Micros, Outcome, Role, Usage, Windows,
+    settle,
 };
 use crate::store::interface::Access;
 
@@ -41,12 +43,14 @@ pub(super) struct Settled {
 
 impl<'a> Batch<'a> {
     /// If `now` is given, as in tests, the script uses it in place of Redis's clock.
+    /// `expected_now` says what that clock will show, to within one window of any calendar.
     pub fn new(
         calls: Vec<&'a [Charge]>,
         prefix: &str,
         routing_key: Option<&'a [u8]>,
         access: Access,
         now: Option<Micros>,
+        expected_now: impl Fn() -> Micros,
     ) -> Self {
         let count = calls.iter().map(|charges| charges.len()).sum();
         let mut writer = KeyWriter::new(prefix);
@@ -55,10 +59,11 @@ impl<'a> Batch<'a> {
         let (mut slot_of, mut number_of) = (HashMap::with_capacity(count), HashMap::new());
         let (mut kinds, mut steps) = (ByteBuf::new(), ByteBuf::with_capacity(4 * count));
         let (mut current_kind, mut step_count) = (None, 0);
+        let mut calendars = Calendars::default();
 
         for charges in &calls {
             for (place, charge) in (1..).zip(*charges) {
-                let kind = charge_fields(charge, place == charges.len());
+                let kind = charge_fields(charge, place == charges.len(), &mut calendars);
                 if current_kind.replace(kind) != Some(kind) {
                     // Lua counts from 1.
                     let next = number_of.len() as i64 + 1;
@@ -92,6 +97,7 @@ impl<'a> Batch<'a> {
             let Ok(_) = write_array_len(&mut argument, length as u32);
             argument.as_mut_vec().extend_from_slice(items.as_slice());
         }
+        calendars.write(&mut argument, expected_now);
         Self {
             calls,
             slots,
@@ -117,6 +123,19 @@ impl<'a> Batch<'a> {
         }
         command.arg(&self.argument);
         command
+    }
+
+    /// The time on Redis's clock, if the script did nothing because a calendar did not cover it.
+    pub fn unexpected_time(reply: &Value) -> Option<Micros> {
+        let Value::BulkString(bytes) = reply else {
+            return None;
+        };
+        let bytes = &mut bytes.as_slice();
+        read_time(bytes).filter(|_| bytes.is_empty())
+    }
+
+    pub fn into_calls(self) -> Vec<&'a [Charge]> {
+        self.calls
     }
 
     /// Works out each call's outcomes. The script returns only the buckets as it found them, and
@@ -163,15 +182,48 @@ fn try_without_storing(
     outcomes
 }
 
+/// The distinct calendars of a batch, each with its number. Lua counts from 1.
+#[derive(Default)]
+struct Calendars(HashMap<Windows, u64>);
+
+impl Calendars {
+    fn number(&mut self, windows: Windows) -> u64 {
+        let next = self.0.len() as u64 + 1;
+        *self.0.entry(windows).or_insert(next)
+    }
+
+    fn write(self, argument: &mut ByteBuf, expected_now: impl Fn() -> Micros) {
+        let (mut calendars, now) = (Vec::from_iter(self.0), LazyCell::new(expected_now));
+        calendars.sort_unstable_by_key(|&(_, number)| number);
+        let Ok(_) = write_array_len(argument, calendars.len() as u32);
+        for (windows, _) in calendars {
+            let starts = windows.starts_around(*now);
+            let Ok(_) = write_array_len(argument, starts.len() as u32);
+            starts
+                .iter()
+                .for_each(|&start| write_number(argument, start));
+        }
+    }
+}
+
 /// What the script needs to know of a charge, apart from its bucket. Most charges of a batch have
 /// the same fields, so each distinct set is sent only once.
-fn charge_fields(charge: &Charge, ends_call: bool) -> [u64; 15] {
+fn charge_fields(charge: &Charge, ends_call: bool, calendars: &mut Calendars) -> [u64; 16] {
     let limit = &charge.limit;
     let (algorithm, (tokens, span)) = match limit.algorithm() {
         Algorithm::TokenBucket => (1, limit.lowest_terms()),
-        Algorithm::FixedWindow => (2, (0, limit.period().micros())),
-        Algorithm::SlidingWindow => (3, (0, limit.period().micros())),
+        Algorithm::FixedWindow => (2, (0, limit.windows().mean_length())),
+        Algorithm::SlidingWindow => (3, (0, limit.windows().mean_length())),
         Algorithm::Concurrency => (4, (0, limit.period().micros())),
+    };
+    let (phase, calendar) = match limit
+        .algorithm()
+        .is_window()
+        .then(|| limit.windows().layout())
+    {
+        None => (0, 0),
+        Some(Layout::Even { phase }) => (phase, 0),
+        Some(Layout::Calendar) => (0, calendars.number(limit.windows())),
     };
     let (action, time, amount) = match charge.action {
         Action::Take if charge.max_wait > 0 => (0, 0, limit.most_owed()),
@@ -197,7 +249,7 @@ fn charge_fields(charge: &Charge, ends_call: bool) -> [u64; 15] {
         algorithm,
         tokens,
         span,
-        limit.period().months().into(),
+        phase,
         limit.capacity(),
         limit.ceiling(),
         charge.cost,
@@ -208,6 +260,7 @@ fn charge_fields(charge: &Charge, ends_call: bool) -> [u64; 15] {
         charge.hold.map_or(0, |hold| hold.lifetime(limit)),
         charge.max_wait.into(),
         charge.lockout.into(),
+        calendar,
         ends_call.into(),
     ]
 }
@@ -216,14 +269,18 @@ fn write_number(buffer: &mut ByteBuf, number: u64) {
     let Ok(_) = write_uint(buffer, number);
 }
 
+fn read_time(bytes: &mut &[u8]) -> Option<Micros> {
+    rmp::decode::read_int(bytes)
+        .ok()
+        .filter(|&now| now < 1 << 53)
+}
+
 fn read_reply(reply: &Value, count: usize) -> Option<(Micros, Vec<Bucket>, Option<RedisError>)> {
     let Value::BulkString(bytes) = reply else {
         return None;
     };
     let bytes = &mut bytes.as_slice();
-    let now = rmp::decode::read_int(bytes)
-        .ok()
-        .filter(|&now| now < 1 << 53)?;
+    let now = read_time(bytes)?;
     if rmp::decode::read_array_len(bytes).ok()? as usize != count {
         return None;
     }

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use futures_util::FutureExt;
 use futures_util::future::select_ok;
@@ -19,6 +20,7 @@ use super::nodes::{CONNECT_TIMEOUT, Node, Nodes};
 use super::settings::RedisSettings;
 use super::sharding::test_commands;
 use crate::engine::bucket::Charge;
+use crate::store::clock::Clock;
 use crate::store::interface::Access;
 
 const MAX_REDIRECTS: usize = 4;
@@ -74,6 +76,8 @@ pub(super) struct ShardConnection {
     /// Whether this connection runs the sharding test. One for each worker is enough.
     tests_sharding: bool,
     node: parking_lot::Mutex<Arc<Node>>,
+    /// What to add to our clock, wrapping, to get Redis's. It stays 0 unless they are hours apart.
+    clock_offset: AtomicU64,
 }
 
 impl ShardConnection {
@@ -84,6 +88,7 @@ impl ShardConnection {
             routing_key: routing_key(&settings.prefix, tag),
             tests_sharding: tag == 0 && nodes.is_one_address(),
             node: node.into(),
+            clock_offset: AtomicU64::new(0),
         }
     }
 
@@ -210,14 +215,28 @@ impl Connection for ShardConnection {
         // Only a proxy needs the routing key. In a Cluster it would do harm: the key never exists,
         // and while a slot moves Redis refuses a script that has both present and missing keys.
         let routing_key = self.nodes.is_one_address().then_some(&*self.routing_key);
-        let batch = Batch::new(
-            calls,
-            &settings.prefix,
-            routing_key,
-            access,
-            settings.clock.manual(),
-        );
-        batch.replay(&self.send(|send_source| batch.command(send_source)).await?)
+        let (prefix, now) = (&settings.prefix, settings.clock.manual());
+        let expected_now = || {
+            Clock::Real
+                .now()
+                .wrapping_add(self.clock_offset.load(Relaxed))
+        };
+        let mut batch = Batch::new(calls, prefix, routing_key, access, now, expected_now);
+        let mut may_retry = true;
+        loop {
+            let reply = self.send(|send_source| batch.command(send_source)).await?;
+            match Batch::unexpected_time(&reply) {
+                Some(time) if std::mem::take(&mut may_retry) => {
+                    self.clock_offset
+                        .store(time.wrapping_sub(Clock::Real.now()), Relaxed);
+                    batch =
+                        Batch::new(batch.into_calls(), prefix, routing_key, access, now, || {
+                            time
+                        });
+                }
+                _ => return batch.replay(&reply),
+            }
+        }
     }
 
     /// Sentinel has to be asked, because after a planned failover the old master takes writes for

@@ -30,6 +30,8 @@ fn sample(field: &Field) -> Value {
         "lease" => json!({"lease": "1s"}),
         "unit" => json!({"unit": "tokens"}),
         "lockout" => json!({"lockout": "15m"}),
+        "time_zone" => json!({"time_zone": "Asia/Kolkata", "algorithm": "fixed_window"}),
+        "starts_at" => json!({"starts_at": "$billing_start", "algorithm": "fixed_window"}),
         other => panic!("the field `{other}` has no sample"),
     };
     assert!(!fields[field.name].is_null(), "{fields} lacks its field");

@@ -30,9 +30,9 @@ impl Model {
 
     /// The starts of the previous and the current window, and the end of the current one.
     fn windows(&self, now: Micros) -> [Micros; 3] {
-        let this = self.limit.period().window(now);
+        let this = self.limit.windows().at(now);
         [
-            self.limit.period().window(this.start - 1).start,
+            self.limit.windows().at(this.start - 1).start,
             this.start,
             this.end,
         ]
@@ -134,7 +134,8 @@ fn any_limit(rng: &mut Rng) -> Limit {
     use Algorithm::{FixedWindow, SlidingWindow, TokenBucket};
     loop {
         let algorithm = [TokenBucket, TokenBucket, FixedWindow, SlidingWindow][rng.usize(..4)];
-        let period = match rng.u8(..4) {
+        let period = match rng.u8(..5) {
+            4 => format!("{}h", spread(rng, 48)),
             0 => format!("{} months", rng.u8(1..=12)),
             1 => format!("{}s", spread(rng, 86_400)),
             _ => format!("{}us", 999 + spread(rng, 365 * 86_400 * SECOND)),
@@ -147,7 +148,7 @@ fn any_limit(rng: &mut Rng) -> Limit {
             burst,
         );
         if let Ok(limit) = limit {
-            return limit.with_overdraft(rng.bool());
+            return limit.with_overdraft(rng.bool()).aligned(any_alignment(rng));
         }
     }
 }

@@ -78,26 +78,21 @@ local function token_bucket()
   return {advance = advance, refund = refund, give_back = give_back, full_at = full_at}
 end
 
--- The start and end of the window that holds `time`. It lasts `charge.months` calendar months or,
--- if that is 0, `charge.span` microseconds.
-local function window(charge, time)
-  local months = charge.months
-  if months == 0 then
-    local start = time - time % charge.span
-    return start, start + charge.span
+-- The start and end of the window that holds `time`. With `is_start`, those of the window whose
+-- start is nearest to it, as in `Windows::begun_at`.
+local function window(charge, time, is_start)
+  local starts, start, finish = charge.calendar, 0, 0
+  if starts then
+    local n = 8
+    while n > 0 and time < starts[n] do n = n - 1 end
+    start = starts[n] or 0
+    finish = starts[n + 1] or max(start, time) + charge.span
+  else
+    start = time - (time - charge.phase) % charge.span
+    finish = start + charge.span
   end
-  -- Months count from January 1970. Years start in March here, which puts the leap day last.
-  local function start_of(month)
-    local year = 1969 + floor((month + 10) / 12)
-    local leap_days = floor(year / 4) - floor(year / 100) + floor(year / 400)
-    return (year * 365 + leap_days + floor((153 * ((month + 10) % 12) + 2) / 5) - 719468) * DAY
-  end
-  local month = floor(time / (30.436875 * DAY)) + 1
-  while start_of(month) > time do
-    month = month - 1
-  end
-  month = month - month % months
-  return start_of(month), start_of(month + months)
+  if is_start and time - start >= finish - time then return window(charge, finish) end
+  return start, finish
 end
 
 -- For a window that starts after now, because the clock has stepped back: the time at which to
@@ -117,8 +112,8 @@ local function fixed_window()
     local time = now
     if at > now then time, at, used = after_step_back(charge, at, used, 0) end
     local start = window(charge, time)
-    if start ~= at then used = 0 end
-    return start, used, 0, used
+    if start ~= at and (at == 0 or window(charge, at, true) < start) then at, used = start, 0 end
+    return at, used, 0, used
   end
 
   local function refund(cost, at, used)
@@ -126,8 +121,8 @@ local function fixed_window()
   end
 
   local function full_at(charge, at)
-    local _, finish = window(charge, at)
-    return finish
+    local _, finish = window(charge, at, true)
+    return finish + (charge.kept_after_end or 0)
   end
 
   return {advance = advance, refund = refund, give_back = as_give_back(refund), full_at = full_at}
@@ -140,13 +135,17 @@ local function sliding_window()
     if at > now then time, at, used, carry = after_step_back(charge, at, used, carry) end
     local start, finish = window(charge, time)
     if start ~= at then
-      local follows = used > 0 and select(2, window(charge, at)) == start
-      used, carry = 0, follows and used or 0
+      local own, own_end = window(charge, at, true)
+      if own >= start then
+        start, finish = own, own_end
+      else
+        at, used, carry = start, 0, own_end == start and used or 0
+      end
     end
-    if carry == 0 then return start, used, 0, used end
+    if carry == 0 then return at, used, 0, used end
     local overlap = finish - max(now, start)
     local whole, part = divide(overlap, min(carry, charge.capacity), 0, finish - start)
-    return start, used, carry, used + whole + min(part, 1)
+    return at, used, carry, used + whole + min(part, 1)
   end
 
   local function refund(cost, at, used, carry)
@@ -155,9 +154,9 @@ local function sliding_window()
   end
 
   local function full_at(charge, at, used)
-    local _, finish = window(charge, at)
+    local _, finish = window(charge, at, true)
     if used > 0 then _, finish = window(charge, finish) end
-    return finish
+    return finish + (charge.kept_after_end or 0)
   end
 
   return {advance = advance, refund = refund, give_back = as_give_back(refund), full_at = full_at}

@@ -10,10 +10,12 @@
 --            the distinct charges, without their buckets (see `charge_fields` in batch.rs);
 --            the steps. A negative step -n selects the nth charge, and a positive step n applies
 --            the selected charge to the nth bucket. So {-1, 1, 2} charges two buckets alike.
---            A charge with a hold takes two steps: the hold's record, and then the bucket.
+--            A charge with a hold takes two steps: the hold's record, and then the bucket;
+--            the calendars, each the starts of eight windows in a row (see windows.rs).
 -- Returns  MessagePack values: the time; each bucket's value as it was found, or false; and, if
 --          Redis refused to store the batch, its error. Rust replays the batch on those values to
---          get each caller's answer.
+--          get each caller's answer. If a calendar does not cover the time, nothing is done and
+--          only the time is returned.
 --
 -- The arithmetic repeats that of src/engine/bucket/, under the same names. Numbers are exact up to 2^53.
 -- Rust keeps what it sends below that, and `divide` handles the products that are not. A failed
@@ -25,15 +27,18 @@
 local TAKE, OVERDRAW, REFUND, GIVE_BACK, INHERIT, RECORD, LEASE, RELEASE = 0, 1, 2, 3, 4, 5, 6, 7
 local RESET, SETTLE, SETTLE_AS_ESTIMATED, CANCEL = 8, 9, 10, 11
 local ENFORCE, QUOTA = 0, 1
-local DAY = 86400000000
-local LONGEST_STEP_WAITED, LATEST_END, LEASE_SHARE = 60000000, 120000000, 4
+local LONGEST_STEP_WAITED, LATEST_END, LEASE_SHARE, WIDEST_OFFSETS = 60000000, 120000000, 4, 93600000000
 
 local floor, min, max, call = math.floor, math.min, math.max, redis.call
 local unpack = table.unpack or unpack
-local now, writes, routing_keys, charges, steps = cmsgpack.unpack(ARGV[1])
+local now, writes, routing_keys, charges, steps, calendars = cmsgpack.unpack(ARGV[1])
 if now == 0 then
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]
+end
+-- A bucket may need two windows on each side of the present one.
+for number = 1, #calendars do
+  if now < calendars[number][3] or now >= calendars[number][6] then return cmsgpack.pack(now) end
 end
 
 -- Each bucket's usage, by the number of its key. A hold's record is stored as a usage too.

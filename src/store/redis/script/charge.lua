@@ -11,15 +11,18 @@ end
 
 for number = 1, #charges do
   -- In the order of `charge_fields` in batch.rs, which says what `time` and `amount` are for each action.
-  local algorithm, tokens, span, months, capacity, ceiling, cost, action, role, time, amount, hold, max_wait,
-    lockout, ends_call = unpack(charges[number])
+  local algorithm, tokens, span, phase, capacity, ceiling, cost, action, role, time, amount, hold, max_wait,
+    lockout, calendar, ends_call = unpack(charges[number])
   set_up[algorithm] = set_up[algorithm] or ALGORITHMS[algorithm]()
   charges[number] = {
-    algorithm = set_up[algorithm], tokens = tokens + 0.0, span = span + 0.0, months = months,
+    algorithm = set_up[algorithm], tokens = tokens + 0.0, span = span + 0.0, phase = phase,
     capacity = capacity, ceiling = ceiling, cost = cost, action = action, role = role, time = time,
     amount = amount, hold = hold, max_wait = max_wait, lockout = lockout, ends_call = ends_call == 1,
     is_plain = hold + max_wait + lockout == 0 and algorithm ~= 4,
   }
+  if calendar > 0 then
+    charges[number].calendar, charges[number].kept_after_end = calendars[calendar], min(span / 2, WIDEST_OFFSETS)
+  end
   if algorithm == 4 then charges[number].is_concurrency = true end
   if not states and (action > REFUND or not charges[number].is_plain) then set_up_the_rest() end
 end

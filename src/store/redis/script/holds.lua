@@ -28,7 +28,7 @@ local function hold_functions(states)
 
   -- When the tokens that are in use will have come back on their own.
   local function lapses_at(charge, at, used)
-    if charge.tokens == 0 then return (select(2, window(charge, at))) end
+    if charge.tokens == 0 then return (select(2, window(charge, at, true))) end
     local whole, part = divide(charge.span, used, 0, charge.tokens)
     return at + whole + min(part, 1) - 1
   end

@@ -30,8 +30,7 @@ local function state_functions()
     local start, count, previous, in_use = charge.algorithm.advance(charge, at, used, carry)
     charge.ceiling = ceiling
     if charge.tokens > 0 or start <= at then return start, count, previous, in_use end
-    local mean = charge.months > 0 and charge.months * 2629746000000 or charge.span
-    local before = max(used - (floor((start - at) / mean + 0.5) - 1.0) * charge.capacity, 0)
+    local before = max(used - max(floor((start - at) / charge.span + 0.5) - 1.0, 0) * charge.capacity, 0)
     return charge.algorithm.advance(charge, start, max(before - charge.capacity, 0), min(before, charge.capacity))
   end
 
@@ -140,7 +139,7 @@ local function state_functions()
     -- Leased tokens may start to refill as late as their lease's end.
     local full_at = latest.algorithm.full_at(latest, latest.tokens > 0 and max(at, leased_until) or at, used)
     if state.owes and latest.tokens == 0 then
-      -- A month is counted as 30 days, and may have 31.
+      -- `span` is the mean length of a window, and some are longer.
       full_at = full_at + used / latest.capacity * latest.span * 31 / 30
     end
     return max(full_at, leased_until, state.locked_until)
