@@ -7,7 +7,7 @@ use rategate::proto::v1::rate_limiter_client::RateLimiterClient;
 use rategate::proto::v1::{Reason, SettleRequest, ShouldRateLimitRequest};
 use serde_json::{Value, json};
 
-use crate::support::{Rategate, Redis, call, eventually, http, rategate, request, run};
+use crate::support::{Fleet, Rategate, call, eventually, request};
 
 const RULES: &str = "
 rules:
@@ -20,60 +20,7 @@ rules:
   - {name: partner,  match: [route=partner], rate: 10, period: 1s, burst: 1}
   - {name: login,    match: [route=login, key], rate: 5, period: 15m, lockout: 15m}";
 
-/// Two replicas on a Redis. Without one, each has its own buckets, so both are the same.
-struct Fleet {
-    replicas: Vec<Rategate>,
-    redis: Vec<Redis>,
-}
-
 impl Fleet {
-    async fn on(nodes: usize) -> Self {
-        let settings =
-            Rategate::builder()
-                .rules(RULES)
-                .args(["--admin-token", "t", "--redis-timeout", "1s"]);
-        let (redis, settings) = match nodes {
-            0 => {
-                return Self {
-                    replicas: vec![settings.start().await],
-                    redis: Vec::new(),
-                };
-            }
-            1 => {
-                let redis = Redis::start().await;
-                let settings = settings.redis(&redis);
-                (vec![redis], settings)
-            }
-            _ => {
-                let nodes = Redis::start_cluster(nodes, &[]).await;
-                let url = Redis::cluster_url(&nodes);
-                (nodes, settings.args(["--redis-url", &url]))
-            }
-        };
-        let replicas = join_all([settings.start(), settings.start()]).await;
-        Self { replicas, redis }
-    }
-
-    fn replica(&self, number: usize) -> &Rategate {
-        &self.replicas[number % self.replicas.len()]
-    }
-
-    async fn post(&self, replica: usize, path: &str, body: Value) -> Value {
-        let url = format!("http://{}/v1/{path}", self.replica(replica).http_addr);
-        let response = http().build().unwrap().post(url).json(&body).send().await;
-        response.unwrap().json().await.unwrap()
-    }
-
-    async fn cli(&self, line: &str) -> (i32, String) {
-        let (server, mut words) = (self.replica(0), Vec::from_iter(line.split(' ')));
-        words.extend(match words[0] {
-            "check" | "settle" => vec!["--addr", &server.grpc_addr],
-            _ => vec!["--admin-addr", &server.admin_addr, "--admin-token", "t"],
-        });
-        let output = run(rategate(&words)).await;
-        (output.code, output.stdout + &output.stderr)
-    }
-
     async fn assert_explains(&self, call: &str, phrases: &[&str]) {
         let says_all = async || {
             let (_, text) = self.cli(&format!("explain {call}")).await;
@@ -288,22 +235,22 @@ async fn every_case(fleet: Fleet) {
 
 #[tokio::test]
 async fn in_memory() {
-    every_case(Fleet::on(0).await).await;
+    every_case(Fleet::on(RULES, 0).await).await;
 }
 
 #[tokio::test]
 async fn on_redis() {
-    every_case(Fleet::on(1).await).await;
+    every_case(Fleet::on(RULES, 1).await).await;
 }
 
 #[tokio::test]
 async fn in_a_cluster() {
-    every_case(Fleet::on(3).await).await;
+    every_case(Fleet::on(RULES, 3).await).await;
 }
 
 #[tokio::test]
 async fn a_settlement_while_redis_is_away_lands_when_it_is_back() {
-    let fleet = Fleet::on(1).await;
+    let fleet = Fleet::on(RULES, 1).await;
     let stream = json!({"route": "stream", "key": "ann", "hold": "s"});
     for call in [chat("ann", "a", 8_000), stream.clone()] {
         assert_eq!(fleet.post(0, "check", call).await["allowed"], true);
@@ -323,7 +270,7 @@ async fn a_settlement_while_redis_is_away_lands_when_it_is_back() {
 
 #[tokio::test]
 async fn a_check_that_timed_out_and_is_sent_again_is_charged_once() {
-    let fleet = Fleet::on(1).await;
+    let fleet = Fleet::on(RULES, 1).await;
     fleet.post(0, "check", chat("ann", "warm", 0)).await;
     fleet.redis[0].process.freeze();
     assert_eq!(
@@ -341,7 +288,7 @@ async fn a_check_that_timed_out_and_is_sent_again_is_charged_once() {
 
 #[tokio::test]
 async fn a_hold_outlives_an_edit_of_its_rule_but_not_of_its_unit() {
-    let fleet = Fleet::on(0).await;
+    let fleet = Fleet::on(RULES, 0).await;
     fleet.post(0, "check", chat("ann", "a", 8_000)).await;
     fleet
         .replica(0)
@@ -359,7 +306,7 @@ async fn a_hold_outlives_an_edit_of_its_rule_but_not_of_its_unit() {
 
 #[tokio::test]
 async fn envoys_entries_name_the_hold_and_the_unit() {
-    let fleet = Fleet::on(0).await;
+    let fleet = Fleet::on(RULES, 0).await;
     let send = async |further: &str, tokens| {
         let plain = format!("route=chat,key=ann,rategate.hold=h{further}");
         let mut request = request(
@@ -381,7 +328,7 @@ async fn envoys_entries_name_the_hold_and_the_unit() {
 
 #[tokio::test]
 async fn a_bad_call_is_told_why() {
-    let fleet = Fleet::on(0).await;
+    let fleet = Fleet::on(RULES, 0).await;
     let many: serde_json::Map<_, _> = (0..65).map(|n| (n.to_string(), json!(1))).collect();
     for (path, field, value, cause) in [
         ("settle", "hold", json!(""), "`hold` must not be empty"),

@@ -17,6 +17,7 @@
 mod bootstrap;
 mod browser;
 mod envoy;
+mod fleet;
 mod grpc;
 mod metrics;
 mod pki;
@@ -37,6 +38,7 @@ pub use nix::sys::signal::Signal;
 pub use self::bootstrap::Bootstrap;
 pub use self::browser::Browser;
 pub use self::envoy::{Envoy, start_app};
+pub use self::fleet::Fleet;
 pub use self::grpc::{Grpc, call, descriptor, request, request_costing};
 pub use self::metrics::Metrics;
 pub use self::pki::{Identity, Pki};
