@@ -2,6 +2,7 @@
 
 mod behaviour;
 mod calendars;
+mod grants;
 mod holds;
 mod leases;
 mod lua54;

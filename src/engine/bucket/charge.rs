@@ -30,11 +30,16 @@ pub enum Action {
     /// Takes the cost in any case, going into debt if need be.
     Overdraw,
     Refund,
-    /// Frees all that is not leased, and ends a lockout. It makes no use of the charge's limit.
+    /// Frees all that is not leased, and ends a lockout. A grant stays.
+    /// It makes no use of the charge's limit.
     Reset,
     /// Ends the hold. If `replaces`, the cost takes the place of its estimate.
     Settle {
         replaces: bool,
+    },
+    /// Makes room for the cost beyond the limit or, with `revokes`, takes that much room back.
+    Grant {
+        revokes: bool,
     },
     /// Undoes a `Take` that opened a hold, as `GiveBack` undoes any other.
     Cancel,
@@ -97,6 +102,8 @@ pub struct Outcome {
     pub now: Micros,
     /// The end of the bucket's lockout, or 0.
     pub locked_until: Micros,
+    /// The room that the bucket has beyond its limit. `remaining` includes it.
+    pub granted: u64,
     pub hold: Option<HoldEvent>,
     /// The bucket's slots that were found to have ended unsettled.
     pub expired_slots: u32,
@@ -188,6 +195,7 @@ impl Outcome {
     pub fn bucket(&self) -> Bucket {
         Bucket {
             locked_until: self.locked_until,
+            granted: self.granted,
             ..self.usage.into()
         }
     }

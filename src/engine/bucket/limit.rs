@@ -7,7 +7,7 @@ use super::{Alignment, Micros, Period, Windows};
 /// The largest rate, burst or cost of a rule. Twice this is still exact in Lua's numbers.
 pub const MAX_TOKENS: u64 = 1_000_000_000_000;
 
-const LONGEST_REFILL: Micros = 3_653 * DAY;
+pub(super) const LONGEST_REFILL: Micros = 3_653 * DAY;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Algorithm {
@@ -88,6 +88,12 @@ impl Limit {
 
     pub fn aligned(self, alignment: Alignment) -> Self {
         Self { alignment, ..self }
+    }
+
+    /// With room for `granted` more tokens, which refill no faster for that.
+    pub fn with_grant(self, granted: u64) -> Self {
+        let capacity = self.capacity + granted;
+        Self { capacity, ..self }
     }
 
     pub fn windows(&self) -> Windows {

@@ -1,10 +1,13 @@
 //! Applies one call's charges together. A denied call takes nothing, but its overdrafts, refunds and
 //! settlements still apply.
 
+use std::borrow::Cow;
+
 use smallvec::SmallVec;
 
 use super::{
-    Action, Algorithm, Bucket, Charge, HoldEvent, Micros, Outcome, Usage, Wait, admits, hold,
+    Action, Algorithm, Bucket, Charge, HoldEvent, MAX_TOKENS, Micros, Outcome, Usage, Wait, admits,
+    hold,
 };
 
 /// How far one charge has got.
@@ -40,20 +43,26 @@ pub fn settle(
         if charge.advances() {
             step.ended_leases = bucket.advance(limit, now);
         }
-        if let Some(inherited) = inherited.take() {
+        if let Some((inherited, granted)) = inherited.take() {
+            if limit.algorithm().is_window() {
+                bucket.granted = granted;
+            }
             bucket.usage = limit.arithmetic().inherit(bucket.usage, inherited);
             if limit.algorithm() != Algorithm::Concurrency {
                 bucket.advance(limit, now);
             }
         }
         if charge.action == Action::Inherit {
-            let usage = advanced(bucket, charge, now).usage;
-            inherited = Some(Usage {
-                owes: false,
-                ..usage
-            });
+            let Bucket { usage, granted, .. } = advanced(bucket, charge, now);
+            inherited = Some((
+                Usage {
+                    owes: false,
+                    ..usage
+                },
+                granted,
+            ));
         }
-        step.prepare(charge, buckets, now);
+        step.prepare(&with_grant(charge, bucket), buckets, now);
         steps.push(step);
     }
 
@@ -64,21 +73,34 @@ pub fn settle(
             .map(|(charge, step)| (charge.role, step.fits)),
     );
     let finish = |(charge, step): (&Charge, &mut Step)| {
+        let raised = with_grant(charge, &buckets[step.bucket]);
         match charge.action {
-            Action::Take if admitted && step.fits => step.take(charge, buckets, now),
+            Action::Take if admitted && step.fits => step.take(&raised, buckets, now),
             Action::Take => step.hold = None,
             Action::Overdraw => {
                 let usage = &mut buckets[step.bucket].usage;
-                *usage = charge.limit.take(*usage, charge.cost);
+                *usage = raised.limit.take(*usage, charge.cost);
             }
             _ => {}
         }
-        match charge.advances() {
+        match charge.advances() && buckets[step.bucket].granted == 0 {
             true => step.outcome(charge, &buckets[step.bucket], now),
             false => step.outcome(charge, &advanced(&buckets[step.bucket], charge, now), now),
         }
     };
     charges.iter().zip(&mut steps).map(finish).collect()
+}
+
+/// The charge under its limit as the bucket's grant raises that. A grant is never leased.
+#[inline]
+fn with_grant<'a>(charge: &'a Charge, bucket: &Bucket) -> Cow<'a, Charge> {
+    match (bucket.granted, charge.action) {
+        (0, _) | (_, Action::Lease { .. }) => Cow::Borrowed(charge),
+        (granted, _) => Cow::Owned(Charge {
+            limit: charge.limit.with_grant(granted),
+            ..*charge
+        }),
+    }
 }
 
 fn advanced(bucket: &Bucket, charge: &Charge, now: Micros) -> Bucket {
@@ -95,6 +117,18 @@ fn wait_for_room(charge: &Charge, bucket: &Bucket, now: Micros) -> Micros {
             .available_at(&charge.limit, needs)
             .saturating_sub(now),
     }
+}
+
+/// The same under the limit as the bucket's grant raises it, or `None` if there will never be room.
+fn wait_with_grant(charge: &Charge, bucket: &Bucket, now: Micros) -> Option<Micros> {
+    let raised = with_grant(charge, bucket);
+    let room = raised.limit.capacity().checked_sub(charge.needs())?;
+    if bucket.granted > 0 && charge.limit.algorithm().is_window() && bucket.usage.used > room {
+        // The wait outlasts the window, and so the grant.
+        let end = charge.limit.windows().begun_at(bucket.usage.at).end;
+        return Some(end - now + wait_with_grant(charge, &advanced(bucket, charge, end), end)?);
+    }
+    Some(wait_for_room(&raised, bucket, now))
 }
 
 impl Step {
@@ -122,6 +156,10 @@ impl Step {
             }
             Action::Refund => bucket.change_unleased(|usage| arithmetic.refund(usage, cost)),
             Action::Reset => bucket.reset(now),
+            Action::Grant { revokes: false } => {
+                bucket.granted = MAX_TOKENS.min(bucket.granted + cost)
+            }
+            Action::Grant { revokes: true } => bucket.granted = bucket.granted.saturating_sub(cost),
             Action::Record => bucket.usage = arithmetic.record(limit, bucket.usage, cost, now),
             Action::GiveBack { lapses_at } => bucket.give_back(limit, cost, lapses_at, now),
             Action::Release { ends_at, spent } if now < ends_at => {
@@ -206,14 +244,12 @@ impl Step {
         } else {
             0
         };
-        let wait = match charge.needs() {
-            _ if self.fits => Wait::None,
-            needs if needs > limit.capacity() => Wait::Forever,
-            _ => {
-                let for_room =
-                    wait_for_room(charge, bucket, now).saturating_sub(charge.max_wait.into());
+        let wait = match self.fits {
+            true => Wait::None,
+            false => wait_with_grant(charge, bucket, now).map_or(Wait::Forever, |for_room| {
+                let for_room = for_room.saturating_sub(charge.max_wait.into());
                 Wait::For(for_room.max(locked_until.saturating_sub(now)))
-            }
+            }),
         };
         let undo = || match charge.action {
             Action::Lease { length } => Action::Release {
@@ -235,7 +271,7 @@ impl Step {
             remaining: if locked_until > 0 {
                 0
             } else {
-                limit.remaining(usage, now)
+                (limit.capacity() + bucket.granted).saturating_sub(limit.in_use(usage, now))
             },
             reset_after: match limit.algorithm() {
                 Algorithm::Concurrency => bucket.full_at(limit),
@@ -246,6 +282,7 @@ impl Step {
             usage,
             now,
             locked_until,
+            granted: bucket.granted,
             hold: self.hold,
             expired_slots: match limit.algorithm() {
                 Algorithm::Concurrency => self.ended_leases.try_into().unwrap_or(u32::MAX),

@@ -79,5 +79,5 @@ impl Arithmetic for SlidingWindow {
 /// limit of 100, a count of 150 weighs as 100. The whole count stays stored, because a larger plan
 /// may share the bucket.
 fn without_debt(limit: &Limit, count: u64) -> u64 {
-    count.min(limit.capacity())
+    count.min(limit.rate())
 }

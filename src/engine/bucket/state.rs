@@ -1,10 +1,11 @@
-//! All that is stored of a bucket: its usage, its lockout, and the tokens that are leased.
+//! All that is stored of a bucket: its usage, its lockout, its grant, and the tokens that are leased.
 //!
 //! A replica leases tokens ahead of its calls. They are in use from the start, but do not begin to
 //! refill until it reports them spent or its lease ends. Otherwise a bucket of 100 could lend 10,
 //! refill, and then admit 100 in the same moment in which those 10 are spent. A concurrency slot is
 //! a lease of one token, which is free again when the lease ends.
 
+use super::limit::LONGEST_REFILL;
 use super::period::SECOND;
 use super::{Algorithm, Limit, Micros, Usage};
 
@@ -25,6 +26,8 @@ pub struct Bucket {
     pub leased: Vec<Leased>,
     /// The end of its lockout, or 0.
     pub locked_until: Micros,
+    /// Room beyond the limit. A window has it until it ends, and a token bucket until it is used.
+    pub granted: u64,
 }
 
 /// Tokens that are out until `ends_at`.
@@ -50,7 +53,7 @@ impl Bucket {
 
     /// Whether forgetting it would change nothing.
     pub fn is_unused(&self) -> bool {
-        self.usage.is_unused() && self.locked_until == 0
+        self.usage.is_unused() && self.locked_until == 0 && self.granted == 0
     }
 
     /// When a store can forget it. Slots are kept a while past their end, for the next call to count.
@@ -60,6 +63,7 @@ impl Bucket {
                 limit.period().micros().min(60 * SECOND)
             }
             Algorithm::FixedWindow | Algorithm::SlidingWindow => limit.windows().kept_after_end(),
+            Algorithm::TokenBucket if self.granted > 0 => LONGEST_REFILL,
             Algorithm::Concurrency | Algorithm::TokenBucket => 0,
         };
         self.full_at(limit) + kept
@@ -78,6 +82,9 @@ impl Bucket {
     /// They count as spent at that end.
     #[inline]
     pub fn advance(&mut self, limit: &Limit, now: Micros) -> u64 {
+        if self.granted > 0 {
+            self.spend_grant(limit, now);
+        }
         let mut ended = 0;
         match self.leased.is_empty() {
             true => self.usage = limit.advance(self.usage, now),
@@ -88,6 +95,23 @@ impl Bucket {
             self.locked_until = 0;
         }
         ended
+    }
+
+    /// Pays from the grant for what is in use above the limit, so that those tokens neither refill nor
+    /// become debt. A window does so only at its end, and loses the rest.
+    #[cold]
+    fn spend_grant(&mut self, limit: &Limit, now: Micros) {
+        let is_window = limit.algorithm().is_window();
+        if is_window && now < limit.windows().begun_at(self.usage.at).end {
+            return;
+        }
+        let excess = self
+            .usage
+            .used
+            .saturating_sub(limit.capacity().max(self.leased_tokens()));
+        let spent = excess.min(self.granted);
+        self.usage.used -= spent;
+        self.granted = if is_window { 0 } else { self.granted - spent };
     }
 
     #[cold]

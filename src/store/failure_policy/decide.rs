@@ -97,7 +97,7 @@ impl ChargeState<'_> {
     fn goes_to_memory(&self, policy: Option<FailurePolicy>, denied: bool) -> bool {
         let only_remote = matches!(
             self.charge.action,
-            Action::Lease { .. } | Action::Release { .. }
+            Action::Lease { .. } | Action::Release { .. } | Action::Grant { .. }
         );
         if only_remote || self.remote.counted().is_some() {
             return false;

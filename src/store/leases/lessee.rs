@@ -93,7 +93,7 @@ impl Lessee {
         let remaining = seen.remaining + self.left(charge, now);
         let outcome = Outcome {
             wait: Wait::None,
-            remaining: remaining.min(charge.limit.capacity() - charge.cost),
+            remaining: remaining.min(charge.limit.capacity() + seen.granted - charge.cost),
             reset_after: seen.reset_after.saturating_sub(age.as_micros() as Micros),
             undo: None,
             ..seen
@@ -250,7 +250,7 @@ impl Lessee {
         let size = self
             .demand
             .lease_size()
-            .min(seen.remaining / (2 * Charge::LEASE_SHARE));
+            .min(seen.remaining.saturating_sub(seen.granted) / (2 * Charge::LEASE_SHARE));
         if charge.limit.algorithm() == Algorithm::TokenBucket {
             return size;
         }

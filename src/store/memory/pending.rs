@@ -33,7 +33,10 @@ impl MemoryStore {
     ) {
         let (shard, now) = (&mut *self.shard(charge.bucket).lock(), self.clock.now());
         if let Some(pending) = shard.take_pending(charge.bucket, now) {
-            bucket.usage = charge.limit.take(bucket.usage, pending.cost);
+            bucket.usage = charge
+                .limit
+                .with_grant(bucket.granted)
+                .take(bucket.usage, pending.cost);
             shard.pending.insert(charge.bucket, pending);
         }
         if replaces(shard, bucket.usage) {
@@ -57,6 +60,7 @@ impl MemoryStore {
             | Action::Lease { .. }
             | Action::Release { .. }
             | Action::Settle { .. }
+            | Action::Grant { .. }
             | Action::Cancel => before,
         };
         let cost = cost.min(shard.in_use(charge, self.clock.now()));

@@ -101,13 +101,14 @@ impl Shard {
     /// Stores the charge's bucket.
     pub fn put(&mut self, charge: &Charge, bucket: &Bucket, source: Source, now: Micros) {
         let (limit, usage) = (&charge.limit, bucket.usage);
-        let share_used = match bucket.locked_until {
-            0 => limit.in_use(usage, usage.at) as f32 / limit.capacity() as f32,
+        let share_used = match (bucket.locked_until, bucket.granted) {
+            (0, 0) => limit.in_use(usage, usage.at) as f32 / limit.capacity() as f32,
             _ => 1.0,
         };
         let stored = Stored::new(usage, bucket.expires_at(limit), charge, share_used, source);
         self.store(charge.bucket, (!bucket.is_unused()).then_some(stored), now);
-        if usage.owes || bucket.locked_until > 0 || !bucket.leased.is_empty() {
+        if usage.owes || bucket.locked_until > 0 || bucket.granted > 0 || !bucket.leased.is_empty()
+        {
             self.unusual.insert(charge.bucket, bucket.clone());
         } else if !self.unusual.is_empty() {
             self.unusual.remove(&charge.bucket);

@@ -239,6 +239,8 @@ fn charge_fields(charge: &Charge, ends_call: bool, calendars: &mut Calendars) ->
         Action::Settle { replaces: true } => (9, 0, limit.most_owed()),
         Action::Settle { replaces: false } => (10, 0, 0),
         Action::Cancel => (11, 0, limit.most_owed()),
+        Action::Grant { revokes: false } => (12, 0, 0),
+        Action::Grant { revokes: true } => (13, 0, 0),
     };
     let role = match charge.role {
         Role::Enforce => 0,
@@ -302,7 +304,7 @@ fn read_reply(reply: &Value, count: usize) -> Option<(Micros, Vec<Bucket>, Optio
 }
 
 /// A bucket as the script stores it, in big-endian numbers: its usage in a short or a long form,
-/// and after the long form its lockout, whether it owes, and its leases, if it has any of those.
+/// and after the long form its lockout, whether it owes, its grant and its leases, if it has any of those.
 fn read_value(mut value: &[u8]) -> Option<Bucket> {
     let length = value.len();
     let mut number = |width: usize| {
@@ -318,8 +320,9 @@ fn read_value(mut value: &[u8]) -> Option<Bucket> {
         carry: carry?,
         owes: false,
     });
-    if let Some(for_leases) = length.checked_sub(27) {
+    if let Some(for_leases) = length.checked_sub(33) {
         (bucket.locked_until, bucket.usage.owes) = (number(7)?, number(1)? > 0);
+        bucket.granted = number(6)?;
         for _ in 0..for_leases / 13 {
             let (ends_at, tokens) = (number(7)?, number(6)?);
             bucket.leased.push(Leased { ends_at, tokens });

@@ -44,7 +44,7 @@ async fn two_alignments_on_one_bucket_admit_one_limit_a_day() {
             .await;
         let daily = |zone| limit(Algorithm::FixedWindow, 1, "1d").aligned(alignment(zone, ""));
         let elapsed = stores.now.load(Ordering::Relaxed) - START;
-let (from, mut admitted) = (elapsed.next_multiple_of(DAY), 0);
+        let (from, mut admitted) = (elapsed.next_multiple_of(DAY), 0);
         for hour in 0..240 {
             stores.set_time(from + hour * HOUR);
             for limit in [daily("UTC"), daily(zone)] {

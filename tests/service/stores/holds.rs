@@ -144,7 +144,10 @@ fn any_model(rng: &mut Rng, bucket: usize) -> Model {
     let (rate, period) = match algorithm {
         Concurrency => (rng.u64(1..5), "20s"),
         TokenBucket => (rng.u64(5..200), ["7s", "1m"][rng.usize(..2)]),
-        _ => (rng.u64(5..200), ["7s", "1m", "1d", "1 month"][rng.usize(..4)]),
+        _ => (
+            rng.u64(5..200),
+            ["7s", "1m", "1d", "1 month"][rng.usize(..4)],
+        ),
     };
     let rule = Charge {
         lockout: if algorithm != Concurrency && rng.u8(..3) == 0 {
@@ -152,7 +155,11 @@ fn any_model(rng: &mut Rng, bucket: usize) -> Model {
         } else {
             0
         },
-        ..charge(limit(algorithm, rate, period).aligned(any_alignment(rng)), 1, Action::Take)
+        ..charge(
+            limit(algorithm, rate, period).aligned(any_alignment(rng)),
+            1,
+            Action::Take,
+        )
     };
     Model {
         rule,

@@ -38,7 +38,7 @@ for key = 1, key_count do
   local value, at, used, carry = found[key], 0, 0, 0
   if value then
     local length = #value
-    local has_state = length >= 27 and length % 13 == 1
+    local has_state = length >= 33 and length % 13 == 7
     local form = length == 12 and SHORT or (length == 19 or length == 26 or has_state) and LONG
     if form then at, used, carry = unpack_usage(form, value) end
     if has_state then
@@ -88,9 +88,9 @@ for number = 1, #steps do
   elseif action == INHERIT then
     -- The bucket is only read, so its state is copied.
     local state = state_of[key] or {}
-    state = {locked_until = 0, owes = state.owes, unpack(state)}
+    state = {locked_until = 0, owes = state.owes, granted = state.granted or 0, unpack(state)}
     local at, used, carry = states.advance(charge, state, at_of[key], used_of[key], carry_of[key])
-    inherited = {at = at, used = used, carry = carry}
+    inherited = {at = at, used = used, carry = carry, granted = state.granted}
   else
     local at, used, carry, in_use = at_of[key], used_of[key], carry_of[key], 0
     local state, leased = state_of[key], 0
@@ -106,10 +106,17 @@ for number = 1, #steps do
     end
     if inherited then
       at, used, carry = inherit(charge, inherited, at, used, carry)
-      in_use, inherited = used, nil
+      in_use = used
       if not charge.is_concurrency then
-        at, used, carry, in_use = states.advance(charge, states.state_at(key), at, used, carry)
+        state = states.state_at(key)
+        if charge.tokens == 0 then state.granted = inherited.granted end
+        at, used, carry, in_use = states.advance(charge, state, at, used, carry)
       end
+      inherited = nil
+    end
+    local charge = charge
+    if state and state.granted > 0 and action ~= LEASE and action ~= RELEASE then
+      charge, in_use = states.with_grant(charge, state.granted), in_use - state.granted
     end
     local fits, takes = true, false
     if action == TAKE or action == OVERDRAW then
@@ -143,6 +150,9 @@ for number = 1, #steps do
       if state and now < charge.time then used = used - states.release(state, charge.time, charge.cost, charge.amount) end
     elseif action == RESET then
       used, carry = state and states.reset(state) or 0, 0
+    elseif action == GRANT or action == REVOKE then
+      state = states.state_at(key)
+      state.granted = action == GRANT and min(state.granted + charge.cost, 1e12) or max(state.granted - charge.cost, 0)
     elseif holds.is_open(charge, record) then
       at, used, carry = holds.settle(charge, key, record, leased, at, used, carry)
       expiry_of[record] = SAME_EXPIRY
@@ -188,10 +198,10 @@ if writes then
   local unused, format, try = {}, string.format, redis.pcall
   for key = 1, key_count do
     local at, used, carry, expiry, state = at_of[key], used_of[key], carry_of[key], expiry_of[key], state_of[key]
-    if state and #state == 0 and state.locked_until == 0 and not state.owes then state = nil end
+    if state and #state == 0 and state.locked_until + state.granted == 0 and not state.owes then state = nil end
     if not expiry then
       -- The key was only read, so there is nothing to write.
-    elseif used > 0 or carry > 0 or state and state.locked_until > 0 then
+    elseif used > 0 or carry > 0 or state and state.locked_until + state.granted > 0 then
       local value = state and states.write(state, at, used, carry)
         or pack_usage(used < 2 ^ 24 and carry < 2 ^ 16 and SHORT or LONG, at, used, carry)
       -- A Redis that is out of memory refuses only a script's first write, so either all are made

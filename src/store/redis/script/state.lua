@@ -1,14 +1,14 @@
--- What a few buckets store besides their usage, as in state.rs: `locked_until`, `owes`, and their
--- groups of leases as a list `ends_at, tokens, ends_at, tokens, ...`.
+-- What a few buckets store besides their usage, as in state.rs: `locked_until`, `owes`, `granted`,
+-- and their groups of leases as a list `ends_at, tokens, ends_at, tokens, ...`.
 --
 -- Redis defines every function anew on each run, so these are made only if a batch needs them.
 local function state_functions()
-  local EXACT_SLOTS, MOST_GROUPS = 8, 24
-  -- A bucket's state follows its usage's long form, in 8 bytes and 13 for each group of leases.
-  local STATE, GROUP = '>I7B', '>I7I6'
+  local EXACT_SLOTS, MOST_GROUPS, LONGEST_REFILL = 8, 24, 3653 * 86400000000
+  -- A bucket's state follows its usage's long form, in 14 bytes and 13 for each group of leases.
+  local STATE, GROUP = '>I7BI6', '>I7I6'
 
   local function state_at(key)
-    state_of[key] = state_of[key] or {locked_until = 0, owes = false}
+    state_of[key] = state_of[key] or {locked_until = 0, owes = false, granted = 0}
     return state_of[key]
   end
 
@@ -34,8 +34,28 @@ local function state_functions()
     return charge.algorithm.advance(charge, start, max(before - charge.capacity, 0), min(before, charge.capacity))
   end
 
+  -- Returns what is in use once the grant has paid for all that is above the limit.
+  local function spend_grant(charge, state, at, used)
+    local is_window = charge.tokens == 0
+    if is_window and now < select(2, window(charge, at, true)) then return used end
+    local spent = min(max(used - max(charge.capacity, leased_tokens(state)), 0), state.granted)
+    state.granted = is_window and 0 or state.granted - spent
+    return used - spent
+  end
+
+  -- A copy of the charge, under its limit as a grant raises that.
+  local function with_grant(charge, granted)
+    local raised = {}
+    for field, value in pairs(charge) do raised[field] = value end
+    raised.capacity = charge.capacity + granted
+    raised.ceiling = raised.capacity * (charge.ceiling > charge.capacity and 2 or 1)
+    raised.amount = min(charge.amount + granted, 4e12)
+    return raised
+  end
+
   -- Like an algorithm's `advance`, for a bucket that has a state. Leased tokens cannot come back.
   local function advance_state(charge, state, at, used, carry)
+    if state.granted > 0 then used = spend_grant(charge, state, at, used) end
     local advance, present = state.owes and advance_owing or charge.algorithm.advance, now
     local leased, in_use = leased_tokens(state), nil
     for n = 1, charge.is_concurrency and 0 or #state, 2 do state[n] = min(state[n], now + LATEST_END) end
@@ -114,20 +134,21 @@ local function state_functions()
 
   -- Returns nothing if the value is not ours.
   local function read_state(value, used)
-    local locked_until, owes = unpack_usage(STATE, value, 20)
-    local state = {locked_until = locked_until, owes = owes > 0}
-    for n = 1, (#value - 27) / 13 do
-      local ends_at, tokens = unpack_usage(GROUP, value, 15 + 13 * n)
+    local locked_until, owes, granted = unpack_usage(STATE, value, 20)
+    local state = {locked_until = locked_until, owes = owes > 0, granted = granted}
+    for n = 1, (#value - 33) / 13 do
+      local ends_at, tokens = unpack_usage(GROUP, value, 21 + 13 * n)
       if ends_at >= 2 ^ 52 then return nil end
       state[2 * n - 1] = ends_at
       state[2 * n] = tokens
     end
-    return locked_until < 2 ^ 52 and leased_tokens(state) <= used and state
+    return locked_until < 2 ^ 52 and granted <= 1e12 and leased_tokens(state) <= used and state
   end
 
   -- The stored form of a bucket that has a state.
   local function with_state(state, at, used, carry)
-    local value = pack_usage(LONG, at, used, carry) .. pack_usage(STATE, state.locked_until, state.owes and 1 or 0)
+    local value = pack_usage(LONG, at, used, carry)
+      .. pack_usage(STATE, state.locked_until, state.owes and 1 or 0, state.granted)
     for n = 1, #state, 2 do value = value .. pack_usage(GROUP, state[n], state[n + 1]) end
     return value
   end
@@ -142,12 +163,13 @@ local function state_functions()
       -- `span` is the mean length of a window, and some are longer.
       full_at = full_at + used / latest.capacity * latest.span * 31 / 30
     end
+    if state.granted > 0 and latest.tokens > 0 then full_at = full_at + LONGEST_REFILL end
     return max(full_at, leased_until, state.locked_until)
   end
 
   return {
     state_at = state_at, advance = advance_state, lease = lease, release = release, reset = reset,
     take_on_credit = take_on_credit, give_back = give_back, read = read_state, write = with_state,
-    expiry = expiry_with_state,
+    expiry = expiry_with_state, with_grant = with_grant,
   }
 end
