@@ -12,7 +12,7 @@ pub mod rules;
 
 pub use self::bound::CallBound;
 pub use self::call::{BadCall, Call};
-pub use self::decision::{DecidedBy, Decision, Verdict};
+pub use self::decision::{Balance, DecidedBy, Decision, Verdict};
 pub use self::plan::Plan;
 pub use self::policy::{Policy, parse_limit};
 pub use self::rules::Descriptor;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwapOption;
 
 pub use self::snapshot::Snapshot;
-use crate::engine::bucket::{Action, BucketId, Charge};
+use crate::engine::bucket::{Action, BucketId, Charge, Outcome, Role};
 use crate::engine::rules::{FailurePolicy, RuleSet};
 use crate::engine::{Call, DecidedBy, Decision, Plan, Policy};
 use crate::source::Catalog;
@@ -115,6 +115,33 @@ impl Limiter {
             true => Ok(()),
             false => Err(Unavailable::Redis),
         }
+    }
+
+    /// Adds `amount` to the grant of one of the call's buckets. `None` if Redis gave no answer,
+    /// when it may yet be added.
+    pub async fn grant(
+        &self,
+        rules: &RuleSet,
+        call: &Call,
+        bucket: BucketId,
+        amount: i64,
+    ) -> Option<Outcome> {
+        let charges = Plan::new(rules, &self.shared.policy, call).charges;
+        let is_wanted =
+            |charge: &Charge| charge.bucket == bucket && charge.action != Action::Inherit;
+        let grant = Charge {
+            action: Action::Grant {
+                revokes: amount < 0,
+            },
+            cost: amount.unsigned_abs().min(Charge::MAX_COST),
+            role: Role::Shadow,
+            ..charges.into_iter().find(is_wanted)?
+        };
+        self.store
+            .charge(&[grant], Access::Write, None)
+            .await
+            .pop()?
+            .counted()
     }
 
     /// What a call would get now. Nothing is charged or counted.

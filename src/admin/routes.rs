@@ -17,6 +17,7 @@ use utoipa_axum::routes;
 use super::browse::{Preview, RuleFilter, RuleName, RulePage, RuleView, Rules};
 use super::edit::{Apply, EditOptions, Edited, Put, Rollback};
 use super::error::{Error, Failure, Result};
+use super::grant::{Grant, Granted};
 use super::history::{HistoryFilter, Revisions};
 use super::inspect::{Explanation, Question};
 use super::operations::Operations;
@@ -47,6 +48,7 @@ pub fn api(operations: Operations) -> Router {
         .routes(routes!(rollback))
         .routes(routes!(explain))
         .routes(routes!(reset))
+        .routes(routes!(grant))
         .split_for_parts();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     let components = description.components.get_or_insert_default();
@@ -201,6 +203,12 @@ async fn explain(State(operations): Shared, Body(question): Body<Question>) -> R
 #[utoipa::path(post, path = "/api/v1/reset", request_body = Reset, responses((status = 200, body = Refilled)))]
 async fn reset(State(operations): Shared, Body(reset): Body<Reset>) -> Reply<Refilled> {
     operations.reset(reset).await.map(Json)
+}
+
+/// Give one caller more than their limit, until it is used or the window ends
+#[utoipa::path(post, path = "/api/v1/grant", request_body = Grant, responses((status = 200, body = Granted)))]
+async fn grant(State(operations): Shared, Body(grant): Body<Grant>) -> Reply<Granted> {
+    operations.grant(grant).await.map(Json)
 }
 
 /// axum's `Query`, but failing in our format.

@@ -8,11 +8,12 @@ use tonic::Status;
 
 use super::headers::remaining;
 use super::service::{Api, Envelope};
-use crate::engine::bucket::{Hold, HoldEvent, Micros, Wait};
+use crate::engine::bucket::{Hold, HoldEvent, Micros, Role, Wait};
 use crate::engine::rules::{Effect, Entry};
 use crate::engine::{BadCall, Call, DecidedBy, Decision, Descriptor, Verdict};
 use crate::proto::v1::{
-    Reason, SettleRequest, SettleResponse, ShouldRateLimitRequest, ShouldRateLimitResponse,
+    GetUsageRequest, GetUsageResponse, LimitUsage, Reason, SettleRequest, SettleResponse,
+    ShouldRateLimitRequest, ShouldRateLimitResponse,
 };
 
 impl Api {
@@ -63,6 +64,28 @@ impl Api {
         self.answer(call, envelope, response).await
     }
 
+    pub(super) async fn answer_usage(
+        self: Arc<Self>,
+        request: GetUsageRequest,
+        envelope: Envelope,
+    ) -> Result<GetUsageResponse, Status> {
+        let look = descriptor(request.attributes, Some(0), BTreeMap::new(), "");
+        let call = match request.key.is_empty() {
+            true => Err(BadCall::Empty("key")),
+            false => Call::route_and_key(request.domain, request.route, request.key, look),
+        };
+        let response = |decision: &Decision| {
+            let enforced = decision
+                .verdicts
+                .iter()
+                .filter(|verdict| verdict.role != Role::Shadow);
+            GetUsageResponse {
+                limits: enforced.filter_map(limit_usage).collect(),
+            }
+        };
+        self.look(call, envelope, response).await
+    }
+
     fn backend_response(&self, decision: &Decision) -> ShouldRateLimitResponse {
         let mut headers = BTreeMap::new();
         self.backend_headers.write(decision, |name, value| {
@@ -110,6 +133,21 @@ fn descriptor(
         hold: (!hold.is_empty()).then(|| Hold::new(hold.as_bytes())),
         ..Descriptor::default()
     }
+}
+
+fn limit_usage(verdict: &Verdict) -> Option<LimitUsage> {
+    let balance = verdict.balance()?;
+    Some(LimitUsage {
+        rule: verdict.rule.id.name.clone(),
+        unit: verdict.rule.unit.as_deref().unwrap_or_default().to_owned(),
+        limit: balance.limit,
+        used: balance.used,
+        remaining: balance.remaining,
+        resets_at: balance.resets_at.map(|time| prost_types::Timestamp {
+            seconds: time.as_second(),
+            nanos: time.subsec_nanosecond(),
+        }),
+    })
 }
 
 fn reason(verdict: &Verdict) -> Reason {

@@ -26,6 +26,7 @@ use crate::proto::v1::rate_limiter_server::SERVICE_NAME as BACKEND;
 const ENVOY_METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 const BACKEND_METHOD: &str = "rategate.v1.RateLimiter/ShouldRateLimit";
 const SETTLE_METHOD: &str = "rategate.v1.RateLimiter/Settle";
+const USAGE_METHOD: &str = "rategate.v1.RateLimiter/GetUsage";
 /// What a call to health or reflection takes up: tonic's buffers, and the one that its headers are in.
 const OTHER_CALL_BYTES: usize = 48 * 1024;
 
@@ -107,6 +108,7 @@ impl Handler for Grpc {
             Some(SETTLE_METHOD) => {
                 self.unary(SETTLE_METHOD, request, for_message, Api::answer_settle)
             }
+            Some(USAGE_METHOD) => self.unary(USAGE_METHOD, request, for_message, Api::answer_usage),
             _ => match share.grow(OTHER_CALL_BYTES) {
                 Ok(()) => {
                     let request = request.map(|body| read_ahead(body, for_message));

@@ -188,7 +188,13 @@ fn whole_seconds(time: Micros) -> u64 {
 fn in_whole_seconds(limit: &Limit) -> (u64, u64) {
     let period = limit.period().micros();
     let seconds = whole_seconds(period);
-    let count = u128::from(limit.rate()) * u128::from(seconds * 1_000_000) / u128::from(period);
+    // A window's capacity is its rate and any grant.
+    let rate = if limit.algorithm().is_window() {
+        limit.capacity()
+    } else {
+        limit.rate()
+    };
+    let count = u128::from(rate) * u128::from(seconds * 1_000_000) / u128::from(period);
     (count as u64, seconds)
 }
 

@@ -1,4 +1,5 @@
-//! Decisions over HTTP: `POST /v1/check` and `/v1/settle` by route and key, and `POST /json` by descriptors.
+//! Decisions over HTTP: `POST /v1/check`, `/v1/settle` and `/v1/usage` by route and key, and
+//! `POST /json` by descriptors.
 
 use std::sync::{Arc, LazyLock};
 
@@ -13,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tonic::Status;
 
 use super::body::{self, MAX_MESSAGE_BYTES, SMALL_MESSAGE_BYTES};
-use super::json::{Answer, Question, Settled, malformed};
+use super::json::{Answer, Question, Settled, Usage, malformed};
 use super::service::{Api, Envelope};
 use crate::engine::BadCall;
 use crate::net::Account;
@@ -25,6 +26,7 @@ pub fn router(api: Arc<Api>) -> Router {
     Router::new()
         .route("/v1/check", post(check))
         .route("/v1/settle", post(settle))
+        .route("/v1/usage", post(usage))
         .route("/json", any(descriptors))
         .with_state(api)
 }
@@ -68,6 +70,13 @@ async fn settle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
     let (request, envelope) = read(&api, "POST /v1/settle", request, parse).await?;
     let response = api.answer_settle(request, envelope).await?;
     Ok(Json(Settled::from(response)).into_response())
+}
+
+async fn usage(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
+    let parse = |body: &[u8]| Question::read(body).map(Question::into_usage);
+    let (request, envelope) = read(&api, "POST /v1/usage", request, parse).await?;
+    let response = api.answer_usage(request, envelope).await?;
+    Ok(Json(Usage::from(response)).into_response())
 }
 
 /// Envoy's messages in proto3 JSON.

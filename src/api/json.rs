@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use tonic::Status;
 
 use crate::engine::BadCall;
 use crate::proto::v1::{
-    SettleRequest, SettleResponse, ShouldRateLimitRequest, ShouldRateLimitResponse,
+    GetUsageRequest, GetUsageResponse, SettleRequest, SettleResponse, ShouldRateLimitRequest,
+    ShouldRateLimitResponse,
 };
 
 #[derive(Deserialize)]
@@ -53,6 +55,16 @@ impl Question {
             hold: self.hold.unwrap_or_default(),
             max_wait: max_wait.transpose()?,
         })
+    }
+
+    /// It takes the body of any call, and passes over what that would be charged.
+    pub fn into_usage(self) -> GetUsageRequest {
+        GetUsageRequest {
+            route: self.route,
+            key: self.key,
+            domain: self.domain,
+            attributes: self.attributes,
+        }
     }
 
     /// It takes the body of the call that it settles, so a `max_wait` is passed over.
@@ -153,5 +165,37 @@ pub struct Settled {
 impl From<SettleResponse> for Settled {
     fn from(SettleResponse { settled, degraded }: SettleResponse) -> Self {
         Self { settled, degraded }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Usage {
+    pub limits: Vec<LimitUsage>,
+}
+
+#[derive(Serialize)]
+pub struct LimitUsage {
+    pub rule: String,
+    pub unit: Option<String>,
+    pub limit: u64,
+    pub used: u64,
+    pub remaining: u64,
+    pub resets_at: Option<Timestamp>,
+}
+
+impl From<GetUsageResponse> for Usage {
+    fn from(response: GetUsageResponse) -> Self {
+        let time = |time: prost_types::Timestamp| Timestamp::new(time.seconds, time.nanos).ok();
+        let limits = response.limits.into_iter().map(|usage| LimitUsage {
+            rule: usage.rule,
+            unit: Some(usage.unit).filter(|unit| !unit.is_empty()),
+            limit: usage.limit,
+            used: usage.used,
+            remaining: usage.remaining,
+            resets_at: usage.resets_at.and_then(time),
+        });
+        Self {
+            limits: limits.collect(),
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! What every decision API does around the limiter: the deadline, the span, and errors.
 
+use std::sync::Arc;
+
 use hyper::Request;
 use hyper::header::HeaderName;
 use tonic::Status;
@@ -7,7 +9,7 @@ use tonic::Status;
 use super::headers::Headers;
 use super::trace::{self, Span, Tracer};
 use crate::engine::{BadCall, Call, Decision};
-use crate::limiter::{Limiter, Timeout, Unavailable};
+use crate::limiter::{Limiter, Snapshot, Timeout, Unavailable};
 use crate::net::{OverBudget, Share, Waited, grpc_timeout};
 
 static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
@@ -73,28 +75,47 @@ impl Api {
     pub(super) async fn answer<T>(
         &self,
         call: Result<Call, BadCall>,
-        Envelope {
-            mut share,
-            timeout,
-            mut span,
-        }: Envelope,
+        mut envelope: Envelope,
         reply: impl FnOnce(&Call, &Decision) -> T,
     ) -> Result<T, Status> {
-        let refuse = |status, span: &mut Option<Span>| trace::failed(span, self.refuse(status));
-        let call = call.map_err(|error| refuse(error.into(), &mut span))?;
-        let rules = self
-            .limiter
-            .rules()
-            .map_err(|error| refuse(error.into(), &mut span))?;
-        share
-            .grow(call.size() + call.descriptors().len() * DESCRIPTOR_BYTES)
-            .map_err(|error| refuse(error.into(), &mut span))?;
-        let decision = self.limiter.decide(&rules, &call, timeout).await;
-        let decision = decision.map_err(|error| trace::failed(&mut span, error.into()))?;
-        if let Some(span) = &mut span {
+        let (call, rules) = self.accept(call, &mut envelope)?;
+        let decision = self.limiter.decide(&rules, &call, envelope.timeout).await;
+        let decision = decision.map_err(|error| trace::failed(&mut envelope.span, error.into()))?;
+        if let Some(span) = &mut envelope.span {
             span.decided(&decision);
         }
         Ok(reply(&call, &decision))
+    }
+
+    /// The same for a call that only reads its buckets. It fails without Redis, since this
+    /// replica's own counts would tell a customer that they had used nothing.
+    pub(super) async fn look<T>(
+        &self,
+        call: Result<Call, BadCall>,
+        mut envelope: Envelope,
+        reply: impl FnOnce(&Decision) -> T,
+    ) -> Result<T, Status> {
+        let (call, rules) = self.accept(call, &mut envelope)?;
+        match self.limiter.dry_run(&rules, &call).await {
+            Ok(decision) if !decision.degraded => Ok(reply(&decision)),
+            _ => Err(trace::failed(&mut envelope.span, Unavailable::Redis.into())),
+        }
+    }
+
+    /// Gives a call its rules and its memory, or refuses it.
+    #[inline]
+    fn accept(
+        &self,
+        call: Result<Call, BadCall>,
+        Envelope { share, span, .. }: &mut Envelope,
+    ) -> Result<(Call, Arc<Snapshot>), Status> {
+        let mut refuse = |status| trace::failed(span, self.refuse(status));
+        let call = call.map_err(|error| refuse(error.into()))?;
+        let rules = self.limiter.rules().map_err(|error| refuse(error.into()))?;
+        share
+            .grow(call.size() + call.descriptors().len() * DESCRIPTOR_BYTES)
+            .map_err(|error| refuse(error.into()))?;
+        Ok((call, rules))
     }
 }
 

@@ -1,4 +1,4 @@
-//! `rategate check` and `rategate settle`: clients of the running service.
+//! `rategate check`, `settle` and `usage`: clients of the running service.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -7,10 +7,13 @@ use anyhow::{Context, anyhow};
 use tonic::transport::Channel;
 
 use super::costs::Costs;
-use super::output::say;
-use crate::api::json::{Answer, Settled};
+use super::output::{say, table};
+use crate::admin::in_utc;
+use crate::api::json::{Answer, Settled, Usage};
 use crate::proto::v1::rate_limiter_client::RateLimiterClient;
-use crate::proto::v1::{Reason, SettleRequest, ShouldRateLimitRequest, ShouldRateLimitResponse};
+use crate::proto::v1::{
+    GetUsageRequest, Reason, SettleRequest, ShouldRateLimitRequest, ShouldRateLimitResponse,
+};
 use crate::server::{client_endpoint, key_and_value, parse_duration};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -27,6 +30,8 @@ Examples:
 pub struct Check {
     #[command(flatten)]
     call: Call,
+    #[command(flatten)]
+    costs: Costs,
     /// Give the cost back
     #[arg(long)]
     refund: bool,
@@ -44,9 +49,19 @@ pub struct Check {
 pub struct Settle {
     #[command(flatten)]
     call: Call,
+    #[command(flatten)]
+    costs: Costs,
     /// The hold of the call that is settled
     #[arg(long, value_name = "ID")]
     hold: String,
+}
+
+/// Show how much of each limit a caller has used; it charges nothing
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  rategate usage orders alice")]
+pub struct ShowUsage {
+    #[command(flatten)]
+    call: Call,
 }
 
 #[derive(clap::Args)]
@@ -56,8 +71,6 @@ struct Call {
     route: String,
     /// Who is calling
     key: String,
-    #[command(flatten)]
-    costs: Costs,
     /// A further entry for rules to match; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
     attr: Vec<(String, String)>,
@@ -84,7 +97,7 @@ struct Call {
 
 impl Check {
     pub async fn run(self) -> anyhow::Result<bool> {
-        let (call, (cost, costs)) = (&self.call, self.call.costs.split()?);
+        let (call, (cost, costs)) = (&self.call, self.costs.split()?);
         let request = ShouldRateLimitRequest {
             route: call.route.clone(),
             key: call.key.clone(),
@@ -112,7 +125,7 @@ impl Check {
 
 impl Settle {
     pub async fn run(self) -> anyhow::Result<bool> {
-        let (call, (cost, costs)) = (&self.call, self.call.costs.split()?);
+        let (call, (cost, costs)) = (&self.call, self.costs.split()?);
         let request = SettleRequest {
             route: call.route.clone(),
             key: call.key.clone(),
@@ -134,6 +147,43 @@ impl Settle {
             }
         })?;
         Ok(response.settled || response.degraded)
+    }
+}
+
+impl ShowUsage {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let call = &self.call;
+        let request = GetUsageRequest {
+            route: call.route.clone(),
+            key: call.key.clone(),
+            domain: call.domain.clone(),
+            attributes: call.attr.iter().cloned().collect(),
+        };
+        let response = call.send(async |mut client| client.get_usage(request).await);
+        let usage = Usage::from(response.await?);
+        if call.json {
+            return Ok(say(serde_json::to_string(&usage)?)?);
+        }
+        if usage.limits.is_empty() {
+            return Ok(say("No limit applies to this call.")?);
+        }
+        let rows = usage.limits.into_iter().map(|usage| {
+            let [used, limit, left] =
+                [usage.used, usage.limit, usage.remaining].map(|n| n.to_string());
+            let unit = usage.unit.unwrap_or("-".into());
+            [
+                usage.rule,
+                used,
+                limit,
+                left,
+                unit,
+                usage.resets_at.map_or("-".into(), in_utc),
+            ]
+        });
+        Ok(table(
+            ["RULE", "USED", "LIMIT", "LEFT", "UNIT", "RESETS"],
+            rows,
+        )?)
     }
 }
 

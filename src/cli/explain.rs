@@ -1,4 +1,4 @@
-//! `rategate explain` and `rategate reset`.
+//! `rategate explain`, `reset` and `grant`.
 
 use std::io;
 
@@ -8,7 +8,9 @@ use hyper::Method;
 use super::client::{Request, ToService};
 use super::costs::Costs;
 use super::output::{note, say, seconds, table};
-use crate::admin::{self, Explanation, Question, Refilled};
+use crate::admin::{self, Explanation, Granted, Question, Refilled, in_utc};
+
+const NO_REDIS: &str = "This service has no Redis, so other replicas keep their own buckets.";
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
@@ -178,7 +180,7 @@ impl Reset {
                 );
             }
             if !done.on_every_replica {
-                note("This service has no Redis, so other replicas keep their own buckets.");
+                note(NO_REDIS);
             }
             Ok(())
         };
@@ -189,5 +191,53 @@ impl Reset {
             .await?
             .refilled
             .is_empty())
+    }
+}
+
+/// Give one caller more than their limit, until it is used or the window ends
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  rategate grant orders alice --rule monthly --amount 10000
+  rategate grant --domain edge route=api key=k_live_123 --rule monthly --amount 10000
+  rategate grant orders alice --rule monthly --amount -10000      take it back")]
+pub struct Grant {
+    #[command(flatten)]
+    call: Call,
+    /// The rule to give more of
+    #[arg(long, value_name = "NAME")]
+    rule: String,
+    /// How much more, in the rule's unit; it adds to any earlier grant
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    amount: i64,
+    #[command(flatten)]
+    to: ToService,
+}
+
+impl Grant {
+    pub async fn run(self) -> Result<()> {
+        let grant = admin::Grant {
+            call: self.call.question()?,
+            rule: self.rule,
+            amount: self.amount,
+        };
+        let request = Request::new(Method::POST, "grant", &[]).body(&grant)?;
+        let print = |done: &Granted| {
+            let Granted {
+                rule,
+                granted,
+                remaining,
+                ..
+            } = done;
+            let until = done.ends_at.map_or("it is used".into(), in_utc);
+            say(format_args!(
+                "{rule}: {granted} granted in all, until {until}; {remaining} left"
+            ))?;
+            if !done.on_every_replica {
+                note(NO_REDIS);
+            }
+            Ok(())
+        };
+        self.to.connect()?.show(request, print).await.map(drop)
     }
 }

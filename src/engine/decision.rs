@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use jiff::Timestamp;
+
 use crate::engine::bucket::{BucketId, HoldEvent, Micros, Outcome, Role, Wait};
 use crate::engine::rules::{Effect, Rule};
 
@@ -24,7 +26,7 @@ pub struct Verdict<'a> {
     /// The descriptor's place in the call.
     pub descriptor: usize,
     pub rule: &'a Rule,
-    /// The rule's effect, or the limit that the caller brought.
+    /// The rule's effect, or the limit that the caller brought. A grant raises its capacity.
     pub effect: Effect,
     /// The rule's role, unless this call waives its quota.
     pub role: Role,
@@ -57,7 +59,33 @@ pub enum DecidedBy {
     DenyPolicy,
 }
 
+/// How much of a limit one caller has used.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Balance {
+    pub limit: u64,
+    /// It is above the limit after a debt, or a move to a smaller plan.
+    pub used: u64,
+    pub remaining: u64,
+    /// When nothing will be in use. A block has no such time.
+    pub resets_at: Option<Timestamp>,
+}
+
 impl Verdict<'_> {
+    /// `None` if the rule sets no limit, or its bucket was not read.
+    pub fn balance(&self) -> Option<Balance> {
+        match (&self.effect, &self.decided_by) {
+            (Effect::Limit(limit), DecidedBy::Bucket(outcome)) => Some(Balance {
+                limit: limit.capacity(),
+                used: limit.in_use(outcome.usage, outcome.now),
+                remaining: outcome.remaining,
+                resets_at: Timestamp::from_microsecond((outcome.now + outcome.reset_after) as i64)
+                    .ok(),
+            }),
+            (_, DecidedBy::Block) => Some(Balance::default()),
+            _ => None,
+        }
+    }
+
     /// How long this rule would have the call wait.
     pub fn wait(&self) -> Wait {
         match self.decided_by {

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::bound::{CallBound, MAX_CHARGES};
 use super::{Call, DecidedBy, Decision, Descriptor, Policy, Verdict};
-use crate::engine::bucket::{Action, Algorithm, Charge, Hold, Limit, Role, admits};
+use crate::engine::bucket::{Action, Algorithm, Charge, Hold, Limit, Outcome, Role, admits};
 use crate::engine::rules::{Applying, Effect, Entry, OverBudget, RuleSet, WorkBudget};
 
 pub struct Plan<'a> {
@@ -303,6 +303,16 @@ impl<'a> Plan<'a> {
         for verdict in &mut self.verdicts {
             if let (DecidedBy::Nothing, Some(charge)) = (verdict.decided_by, verdict.charge) {
                 verdict.decided_by = decided_by(charge);
+                if let (
+                    Effect::Limit(limit),
+                    DecidedBy::Bucket(Outcome {
+                        granted: granted @ 1..,
+                        ..
+                    }),
+                ) = (&mut verdict.effect, verdict.decided_by)
+                {
+                    *limit = limit.with_grant(granted);
+                }
             }
         }
     }

@@ -47,3 +47,4 @@ mod stores;
 mod tls;
 mod traces;
 mod upgrade;
+mod usage;

@@ -6,7 +6,7 @@ use tonic::Status;
 use crate::api::body::SMALL_MESSAGE_BYTES;
 use crate::engine::BadCall;
 use crate::proto::envoy::RateLimitRequest;
-use crate::proto::v1::{SettleRequest, ShouldRateLimitRequest};
+use crate::proto::v1::{GetUsageRequest, SettleRequest, ShouldRateLimitRequest};
 
 pub(super) trait Request: Message + Default + 'static {
     /// A million empty items fit in a message, and would take 250 MB once decoded.
@@ -61,6 +61,12 @@ impl Request for ShouldRateLimitRequest {
 
 impl Request for SettleRequest {
     /// Its maps have the same numbers.
+    fn count_items(message: &[u8]) -> Result<(), Status> {
+        ShouldRateLimitRequest::count_items(message)
+    }
+}
+
+impl Request for GetUsageRequest {
     fn count_items(message: &[u8]) -> Result<(), Status> {
         ShouldRateLimitRequest::count_items(message)
     }
