@@ -77,6 +77,8 @@ pub enum Suite {
     Hot,
     /// A check with its settlement, on buckets with few holds and with many
     Holds,
+    /// Windows on customers' calendars, and reading usage
+    Windows,
     /// Four descriptors a call, with mixed algorithms
     Four,
     /// The route/key RPC and HTTP JSON

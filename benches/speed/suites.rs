@@ -11,6 +11,7 @@ mod proxy;
 mod rules;
 mod throughput;
 mod transport;
+mod windows;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -26,6 +27,7 @@ impl Suite {
             Self::Core => throughput::core(lab).await,
             Self::Hot => throughput::hot(lab).await,
             Self::Holds => holds::holds(lab).await,
+            Self::Windows => windows::windows(lab).await,
             Self::Four => throughput::four(lab).await,
             Self::Apis => transport::apis(lab).await,
             Self::Lone => latency::lone(lab).await,

@@ -178,11 +178,12 @@ impl Protocol for Http2 {
 
 /// In both gRPC APIs the decision is field 1, which encoders write first: 1 for `OK` and for
 /// `allowed: true`, 2 for `OVER_LIMIT`, and left out for `allowed: false`.
-/// Where field 1 is a message, the answer is Gubernator's.
+/// Where field 1 is a message, the answer is a usage if that starts with a text, and else Gubernator's.
 fn read_answer(body: &[u8]) -> Answer {
     const FIELD_1: u8 = 1 << 3;
     const MESSAGE_1: u8 = FIELD_1 | 2;
     match body {
+        [0, _, _, _, _, MESSAGE_1, _, MESSAGE_1, ..] => Answer::Allowed,
         [0, _, _, _, _, MESSAGE_1, _, first @ ..] => gubernator::read_answer(first),
         [0, _, _, _, _, FIELD_1, 1, ..] => Answer::Allowed,
         [0, _, _, _, _, _, _, ..] => Answer::Denied,

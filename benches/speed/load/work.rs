@@ -101,6 +101,12 @@ impl Work {
         Self::new(Api::Grpc { path }, [grpc_body(&call(route, KEY))], keys)
     }
 
+    pub fn usage(route: &str, keys: u32) -> Arc<Self> {
+        // The two requests have the same numbers for the route and the key.
+        let path = "/rategate.v1.RateLimiter/GetUsage";
+        Self::new(Api::Grpc { path }, [grpc_body(&call(route, KEY))], keys)
+    }
+
     pub fn json_over_http2(route: &str, keys: u32) -> Arc<Self> {
         let api = Api::JsonOverHttp2 { path: "/v1/check" };
         Self::new(api, [json_body(route).into()], keys)
