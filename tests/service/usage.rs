@@ -123,20 +123,28 @@ async fn a_grant_that_would_not_help_one_caller_is_refused() {
 }
 
 #[tokio::test]
-async fn without_redis_no_usage_is_told_and_nothing_is_granted_but_a_known_grant_holds() {
+async fn without_redis_no_usage_is_told_and_nothing_is_granted_but_a_windows_grant_holds() {
     let mut fleet = Fleet::on(RULES, 1).await;
-    let ann = |tokens| json!({"route": "api", "key": "ann", "costs": {"tokens": tokens}});
-    fleet.cli("grant api ann --rule tokens --amount 100").await;
+    let attributes = json!({"since": anniversary().0, "zone": "UTC"});
+    let ann = |cost, tokens| json!({"route": "api", "key": "ann", "attributes": attributes, "cost": cost, "costs": {"tokens": tokens}});
+    let grant = format!(
+        "grant api ann --attr since={} --attr zone=UTC --amount 100 --rule",
+        anniversary().0
+    );
+    for rule in ["yearly", "tokens"] {
+        assert_eq!(fleet.cli(&format!("{grant} {rule}")).await.0, 0);
+    }
     fleet.redis[0].process.kill();
     assert_eq!(
-        fleet.post(0, "usage", ann(0)).await["error"],
+        fleet.post(0, "usage", ann(0, 0)).await["error"],
         "Redis gave no answer"
     );
-    let (code, said) = fleet.cli("grant api ann --rule tokens --amount 5").await;
+    let (code, said) = fleet.cli(&format!("{grant} yearly")).await;
     assert!(code == 2 && said.contains("nothing was granted"), "{said}");
-    for (tokens, allowed) in [(600, true), (1, false)] {
+    // A token bucket's grant waits for Redis, which would not learn that it had been spent.
+    for (cost, tokens, allowed) in [(1, 600, false), (110, 1, true), (1, 1, false)] {
         assert_eq!(
-            fleet.post(0, "check", ann(tokens)).await["allowed"],
+            fleet.post(0, "check", ann(cost, tokens)).await["allowed"],
             allowed
         );
     }

@@ -23,7 +23,7 @@ impl Arithmetic for FixedWindow {
         // After a shorter step back, the bucket stays in the later window.
         match limit.windows().at(now.max(usage.at)).start {
             at if at == usage.at => usage,
-            at if usage.at > 0 && limit.windows().begun_at(usage.at).start >= at => usage,
+            _ if usage.at > 0 && now < limit.windows().begun_at(usage.at).end => usage,
             at if usage.owes => Usage {
                 at,
                 used: debt_at(limit, usage, at, 0),

@@ -83,9 +83,16 @@ pub fn settle(
             }
             _ => {}
         }
-        match charge.advances() && buckets[step.bucket].granted == 0 {
-            true => step.outcome(charge, &buckets[step.bucket], now),
-            false => step.outcome(charge, &advanced(&buckets[step.bucket], charge, now), now),
+        let (bucket, is_token_bucket) = (
+            &mut buckets[step.bucket],
+            charge.limit.algorithm() == Algorithm::TokenBucket,
+        );
+        if bucket.granted > 0 && is_token_bucket && charge.advances() {
+            bucket.spend_grant(&charge.limit);
+        }
+        match charge.advances() {
+            true => step.outcome(charge, bucket, now),
+            false => step.outcome(charge, &advanced(bucket, charge, now), now),
         }
     };
     charges.iter().zip(&mut steps).map(finish).collect()
@@ -123,10 +130,12 @@ fn wait_for_room(charge: &Charge, bucket: &Bucket, now: Micros) -> Micros {
 fn wait_with_grant(charge: &Charge, bucket: &Bucket, now: Micros) -> Option<Micros> {
     let raised = with_grant(charge, bucket);
     let room = raised.limit.capacity().checked_sub(charge.needs())?;
-    if bucket.granted > 0 && charge.limit.algorithm().is_window() && bucket.usage.used > room {
-        // The wait outlasts the window, and so the grant.
+    if bucket.granted > 0 && charge.limit.algorithm().is_window() {
         let end = charge.limit.windows().begun_at(bucket.usage.at).end;
-        return Some(end - now + wait_with_grant(charge, &advanced(bucket, charge, end), end)?);
+        // A wait that outlasts the window outlasts the grant too.
+        if bucket.usage.used > room || now + wait_for_room(&raised, bucket, now) >= end {
+            return Some(end - now + wait_with_grant(charge, &advanced(bucket, charge, end), end)?);
+        }
     }
     Some(wait_for_room(&raised, bucket, now))
 }
@@ -275,6 +284,10 @@ impl Step {
             },
             reset_after: match limit.algorithm() {
                 Algorithm::Concurrency => bucket.full_at(limit),
+                _ if bucket.granted > 0 => {
+                    let used = usage.used - bucket.paid_by_grant(limit);
+                    limit.full_at(Usage { used, ..usage }).max(locked_until)
+                }
                 _ => limit.full_at(usage).max(locked_until),
             }
             .saturating_sub(now),

@@ -12,7 +12,7 @@ impl Arithmetic for SlidingWindow {
         let advanced = FixedWindow.advance(limit, usage, now);
         let carry = match advanced.at > usage.at {
             true if usage.owes => without_debt(limit, debt_at(limit, usage, advanced.at, 1)),
-            true if limit.windows().begun_at(usage.at).end == advanced.at => usage.used,
+            true if limit.windows().begun_at(usage.at).end >= advanced.at => usage.used,
             _ => advanced.carry,
         };
         Usage { carry, ..advanced }
@@ -36,17 +36,19 @@ impl Arithmetic for SlidingWindow {
         }
         let this = limit.windows().begun_at(usage.at);
         // If this window's own count leaves no room, the wait goes on into the next.
-        let (window, previous, room) = match limit.capacity().checked_sub(usage.used + tokens) {
-            Some(room) => (this, usage.carry, room),
-            None => (
-                limit.windows().at(this.end),
-                usage.used,
-                limit.capacity() - tokens,
-            ),
-        };
+        let (window, earliest, previous, room) =
+            match limit.capacity().checked_sub(usage.used + tokens) {
+                Some(room) => (this, 0, usage.carry, room),
+                None => (
+                    limit.windows().at(this.end),
+                    this.end,
+                    usage.used,
+                    limit.capacity() - tokens,
+                ),
+            };
         let length = u128::from(window.end - window.start);
-        window.end
-            - (u128::from(room) * length / u128::from(without_debt(limit, previous))) as Micros
+        let overlap = u128::from(room) * length / u128::from(without_debt(limit, previous));
+        (window.end - overlap as Micros).max(earliest)
     }
 
     fn full_at(&self, limit: &Limit, usage: Usage) -> Micros {

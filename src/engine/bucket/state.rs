@@ -82,8 +82,12 @@ impl Bucket {
     /// They count as spent at that end.
     #[inline]
     pub fn advance(&mut self, limit: &Limit, now: Micros) -> u64 {
-        if self.granted > 0 {
-            self.spend_grant(limit, now);
+        if self.granted > 0
+            && limit.algorithm().is_window()
+            && now >= limit.windows().begun_at(self.usage.at).end
+        {
+            self.spend_grant(limit);
+            self.granted = 0;
         }
         let mut ended = 0;
         match self.leased.is_empty() {
@@ -98,20 +102,17 @@ impl Bucket {
     }
 
     /// Pays from the grant for what is in use above the limit, so that those tokens neither refill nor
-    /// become debt. A window does so only at its end, and loses the rest.
+    /// become debt. A token bucket does so after each charge, and a window at its end.
     #[cold]
-    fn spend_grant(&mut self, limit: &Limit, now: Micros) {
-        let is_window = limit.algorithm().is_window();
-        if is_window && now < limit.windows().begun_at(self.usage.at).end {
-            return;
-        }
-        let excess = self
-            .usage
-            .used
-            .saturating_sub(limit.capacity().max(self.leased_tokens()));
-        let spent = excess.min(self.granted);
+    pub(super) fn spend_grant(&mut self, limit: &Limit) {
+        let spent = self.paid_by_grant(limit);
         self.usage.used -= spent;
-        self.granted = if is_window { 0 } else { self.granted - spent };
+        self.granted -= spent;
+    }
+
+    pub(super) fn paid_by_grant(&self, limit: &Limit) -> u64 {
+        let covered = limit.capacity().max(self.leased_tokens());
+        self.usage.used.saturating_sub(covered).min(self.granted)
     }
 
     #[cold]

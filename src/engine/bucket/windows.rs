@@ -71,13 +71,15 @@ impl Windows {
         }
     }
 
-    /// The window that has the count of one which began at `start`. That is the same window unless
-    /// the alignment has changed, and then it is the one whose start is nearest. So a customer who
-    /// moves from Berlin to London keeps the month's count.
+    /// The window of a count that began at `start`. If the alignment has changed since, the count
+    /// still lasts a whole period. It lasts longer if it began in the second half of one of these
+    /// windows: the month of a customer who moves from Berlin to London ends an hour later.
     #[inline]
     pub fn begun_at(self, start: Micros) -> Range<Micros> {
         match self.at(start) {
-            window if start - window.start < window.end - start => window,
+            window if start - window.start < window.end - start => {
+                start..start + window.end - window.start
+            }
             window => self.at(window.end),
         }
     }
@@ -115,7 +117,7 @@ impl Windows {
         let span = count
             .saturating_mul(self.mean_length())
             .min(100 * 366 * DAY);
-        self.begun_at(start + span)
+        self.at(start + span + self.mean_length() / 2)
             .start
             .max(self.begun_at(start).end)
     }

@@ -32,6 +32,10 @@ impl MemoryStore {
         replaces: impl Fn(&Shard, Usage) -> bool,
     ) {
         let (shard, now) = (&mut *self.shard(charge.bucket).lock(), self.clock.now());
+        // Redis would never learn what a token bucket's grant had paid for here, so it is not copied.
+        if !charge.limit.algorithm().is_window() {
+            bucket.granted = 0;
+        }
         if let Some(pending) = shard.take_pending(charge.bucket, now) {
             bucket.usage = charge
                 .limit

@@ -16,7 +16,7 @@ async fn a_customer_who_changes_zone_keeps_the_months_count() {
     assert_eq!(stores.take(monthly("Europe/Berlin"), 10).await.remaining, 0);
     for (zone, offset) in [
         ("Europe/London", 0),
-        ("Asia/Tokyo", 9),
+        ("Asia/Tokyo", 1),
         ("America/Lima", -5),
     ] {
         let left = (11 * DAY).strict_sub_signed(offset * HOUR as i64);
@@ -28,6 +28,21 @@ async fn a_customer_who_changes_zone_keeps_the_months_count() {
     }
     stores.set_time(31 * DAY + 5 * HOUR);
     assert_eq!(stores.take(monthly("America/Lima"), 1).await.remaining, 9);
+}
+
+#[tokio::test]
+async fn a_call_that_lacks_the_anchor_does_not_end_the_month_early() {
+    let stores = Stores::start().await;
+    let monthly =
+        |anchor| limit(Algorithm::FixedWindow, 10, "1mo").aligned(alignment("UTC", anchor));
+    stores.set_time(7 * DAY);
+    stores.take(monthly("2059-12-15"), 10).await;
+    for anchor in ["", "2059-12-15"] {
+        assert_eq!(
+            stores.take(monthly(anchor), 1).await.wait,
+            Wait::For(7 * DAY)
+        );
+    }
 }
 
 #[tokio::test]

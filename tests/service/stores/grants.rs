@@ -56,6 +56,17 @@ async fn a_token_buckets_grant_is_spent_last_and_never_refills() {
 }
 
 #[tokio::test]
+async fn a_token_buckets_grant_is_neither_revived_by_a_reset_nor_eaten_by_a_smaller_plan() {
+    let stores = Stores::start().await;
+    let (large, small) = (bucket(100, "1d", 100), bucket(10, "1d", 10));
+    stores.take(large, 100).await;
+    stores.grant(large, 50).await;
+    assert_eq!(stores.take(small, 20).await.remaining, 30);
+    stores.apply(Charge::refill(BucketId(0))).await;
+    assert_eq!(stores.take(small, 0).await.remaining, 40);
+}
+
+#[tokio::test]
 async fn only_what_the_grant_does_not_cover_becomes_debt() {
     let stores = Stores::start().await;
     let window = limit(Algorithm::FixedWindow, 10, "1m");
@@ -68,6 +79,7 @@ async fn only_what_the_grant_does_not_cover_becomes_debt() {
     stores
         .apply(held(34, Action::Settle { replaces: true }))
         .await;
+    assert_eq!(stores.take(window, 0).await.reset_after, 2 * MINUTE);
     stores.set_time(MINUTE);
     assert_eq!(stores.take(window, 0).await.remaining, 6);
 }

@@ -78,8 +78,8 @@ local function token_bucket()
   return {advance = advance, refund = refund, give_back = give_back, full_at = full_at}
 end
 
--- The start and end of the window that holds `time`. With `is_start`, those of the window whose
--- start is nearest to it, as in `Windows::begun_at`.
+-- The start and end of the window that holds `time`. With `is_start`, those of a count that
+-- began then, as in `Windows::begun_at`.
 local function window(charge, time, is_start)
   local starts, start, finish = charge.calendar, 0, 0
   if starts then
@@ -91,8 +91,9 @@ local function window(charge, time, is_start)
     start = time - (time - charge.phase) % charge.span
     finish = start + charge.span
   end
-  if is_start and time - start >= finish - time then return window(charge, finish) end
-  return start, finish
+  if not is_start then return start, finish end
+  if time - start >= finish - time then return window(charge, finish) end
+  return time, time + finish - start
 end
 
 -- For a window that starts after now, because the clock has stepped back: the time at which to
@@ -112,7 +113,7 @@ local function fixed_window()
     local time = now
     if at > now then time, at, used = after_step_back(charge, at, used, 0) end
     local start = window(charge, time)
-    if start ~= at and (at == 0 or window(charge, at, true) < start) then at, used = start, 0 end
+    if start ~= at and (at == 0 or select(2, window(charge, at, true)) <= time) then at, used = start, 0 end
     return at, used, 0, used
   end
 
@@ -136,10 +137,10 @@ local function sliding_window()
     local start, finish = window(charge, time)
     if start ~= at then
       local own, own_end = window(charge, at, true)
-      if own >= start then
+      if time < own_end then
         start, finish = own, own_end
       else
-        at, used, carry = start, 0, own_end == start and used or 0
+        at, used, carry = start, 0, own_end >= start and used or 0
       end
     end
     if carry == 0 then return at, used, 0, used end

@@ -72,6 +72,8 @@ local waiting_keys, waiting_charges, waiting_records, waiting = {}, {}, {}, 0
 -- `quota_fits` is nil while the call has no quota charge.
 local denied, quota_fits = false, nil
 local inherited, record
+-- The charges of this call on token buckets that may have a grant, by key.
+local may_spend_grant
 
 for number = 1, #steps do
   local key = steps[number]
@@ -113,6 +115,10 @@ for number = 1, #steps do
         at, used, carry, in_use = states.advance(charge, state, at, used, carry)
       end
       inherited = nil
+    end
+    if (state or action == GRANT) and advances and charge.tokens > 0 then
+      may_spend_grant = may_spend_grant or {}
+      may_spend_grant[key] = charge
     end
     local charge = charge
     if state and state.granted > 0 and action ~= LEASE and action ~= RELEASE then
@@ -182,7 +188,12 @@ for number = 1, #steps do
           holds.take(charge, key, record)
         end
       end
-      waiting, denied, quota_fits = 0, false, nil
+      if may_spend_grant then
+        for its_key, its in pairs(may_spend_grant) do
+          used_of[its_key] = states.spend_grant(its, state_of[its_key], used_of[its_key])
+        end
+      end
+      waiting, denied, quota_fits, may_spend_grant = 0, false, nil, nil
     elseif takes then
       waiting = waiting + 1
       waiting_keys[waiting], waiting_charges[waiting], waiting_records[waiting] = key, charge, record

@@ -35,11 +35,9 @@ local function state_functions()
   end
 
   -- Returns what is in use once the grant has paid for all that is above the limit.
-  local function spend_grant(charge, state, at, used)
-    local is_window = charge.tokens == 0
-    if is_window and now < select(2, window(charge, at, true)) then return used end
+  local function spend_grant(charge, state, used)
     local spent = min(max(used - max(charge.capacity, leased_tokens(state)), 0), state.granted)
-    state.granted = is_window and 0 or state.granted - spent
+    state.granted = state.granted - spent
     return used - spent
   end
 
@@ -55,7 +53,10 @@ local function state_functions()
 
   -- Like an algorithm's `advance`, for a bucket that has a state. Leased tokens cannot come back.
   local function advance_state(charge, state, at, used, carry)
-    if state.granted > 0 then used = spend_grant(charge, state, at, used) end
+    if state.granted > 0 and charge.tokens == 0 and now >= select(2, window(charge, at, true)) then
+      used = spend_grant(charge, state, used)
+      state.granted = 0
+    end
     local advance, present = state.owes and advance_owing or charge.algorithm.advance, now
     local leased, in_use = leased_tokens(state), nil
     for n = 1, charge.is_concurrency and 0 or #state, 2 do state[n] = min(state[n], now + LATEST_END) end
@@ -170,6 +171,6 @@ local function state_functions()
   return {
     state_at = state_at, advance = advance_state, lease = lease, release = release, reset = reset,
     take_on_credit = take_on_credit, give_back = give_back, read = read_state, write = with_state,
-    expiry = expiry_with_state, with_grant = with_grant,
+    expiry = expiry_with_state, with_grant = with_grant, spend_grant = spend_grant,
   }
 end
