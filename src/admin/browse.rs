@@ -13,7 +13,8 @@ use super::lint::warning_for;
 use super::operations::Operations;
 use super::words::in_words;
 use crate::engine::rules::{
-    DEFAULT_DOMAIN, Definition, MAX_CHAIN, Mode, Origin, Rejection, Rule, RuleId, RuleSet, RuleSpec,
+    DEFAULT_DOMAIN, Definition, Entry, MAX_CHAIN, Mode, Origin, Rejection, Rule, RuleId, RuleSet,
+    RuleSpec,
 };
 use crate::limiter::Unavailable;
 use crate::source::postgres::Editor;
@@ -168,7 +169,7 @@ impl Operations {
             .take_while(|d| d.spec.key() != spec.key())
             .cloned()
             .collect();
-        let words = in_words(&spec, chain.last().map_or(&spec, |root| &root.spec));
+        let words = in_words(&spec, chain.last().map_or(&spec, |root| &root.spec), None);
         let (name, origin) = (spec.name.clone(), Origin::Postgres);
         chain.push(Definition { spec, origin }.into());
 
@@ -268,11 +269,17 @@ impl<'a> WrittenRules<'a> {
             .map(|d| &d.spec)
     }
 
+    fn root_of<'s>(&'s self, spec: &'s RuleSpec) -> &'s RuleSpec {
+        self.above(spec).last().map_or(spec, |root| &root.spec)
+    }
+
     pub fn words(&self, spec: &RuleSpec) -> String {
-        in_words(
-            spec,
-            self.above(spec).last().map_or(spec, |root| &root.spec),
-        )
+        in_words(spec, self.root_of(spec), None)
+    }
+
+    /// The same for the caller who sent `entries`, to whom it names no other caller.
+    pub fn words_for(&self, spec: &RuleSpec, entries: &[Entry]) -> String {
+        in_words(spec, self.root_of(spec), Some(entries))
     }
 
     fn view(&self, item: &Item) -> RuleView {

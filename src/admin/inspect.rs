@@ -13,7 +13,7 @@ use super::misses::{Miss, misses};
 use super::operations::Operations;
 use super::words::{balance_in_words, in_utc};
 use crate::engine::bucket::{Micros, Role, Wait};
-use crate::engine::rules::{DEFAULT_DOMAIN, Effect, Entry, Mode, PerValue, RuleSpec, Term};
+use crate::engine::rules::{DEFAULT_DOMAIN, Effect, Entry, Mode, PerValue, RuleSpec};
 use crate::engine::{Call, Descriptor, Verdict};
 use crate::stats::printable;
 
@@ -126,7 +126,7 @@ impl Operations {
         costs.dedup();
         let costs = costs.into_iter().map(|rule| Applying {
             rule: rule.spec.name.clone(),
-            words: written.words(&rule.spec),
+            words: written.words_for(&rule.spec, &call.descriptors()[0].entries),
             verdict: "sets the cost".to_owned(),
             ..Applying::default()
         });
@@ -149,7 +149,9 @@ fn applying(verdict: &Verdict, look: &Verdict, call: &Call, written: &WrittenRul
     let rule = verdict.rule;
     let seconds = |time: Micros| time as f64 / 1e6;
     let words = match (rule.definition(), verdict.effect) {
-        (Some(definition), _) => written.words(&definition.spec),
+        (Some(definition), _) => {
+            written.words_for(&definition.spec, &call.descriptors()[0].entries)
+        }
         (None, Effect::Limit(limit)) => written.words(&RuleSpec {
             terms: vec!["route".into(), "key".into()],
             rate: Some(limit.rate()),
@@ -199,13 +201,19 @@ fn applying(verdict: &Verdict, look: &Verdict, call: &Call, written: &WrittenRul
 
 /// The entries that make the verdict's bucket this caller's own. None if others share it.
 pub(super) fn callers_own_entries<'a>(verdict: &Verdict, call: &'a Call) -> Vec<&'a Entry> {
+    let entries = &call.descriptors()[0].entries;
+    let own = callers_own_values(verdict, call).into_iter();
+    own.map(|per| &entries[per.position]).collect()
+}
+
+fn callers_own_values<'a>(verdict: &'a Verdict, call: &'a Call) -> Vec<PerValue<'a>> {
     let (rule, entries) = (verdict.rule, &call.descriptors()[0].entries);
     let is_own = |per: &PerValue| match call.route_and_key_entries() {
+        _ if per.is_catch_all() => false,
         Some(_) => per.key == b"key",
         None => per.key != b"route" && rule.tells_callers_apart(per),
     };
-    let own = rule.per_values(entries).filter(is_own);
-    own.map(|per| &entries[per.position]).collect()
+    rule.per_values(entries).filter(is_own).collect()
 }
 
 /// An edit that doubles this caller's limit. It changes the caller's own override if there is one,
@@ -217,11 +225,12 @@ fn raise(verdict: &Verdict, call: &Call, written: &WrittenRules) -> Option<Put> 
     verdict.rule.family()?;
     let (old, own) = (
         &verdict.rule.definition()?.spec,
-        callers_own_entries(verdict, call),
+        callers_own_values(verdict, call),
     );
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    let term = |entry: &&Entry| Term::exact(&text(&entry.key), &text(&entry.value)).to_string();
-    let mut terms: Vec<_> = (!own.is_empty()).then(|| own.iter().map(term).collect())?;
+    let term = |per: &PerValue| Some(per.term(&call.descriptors()[0].entries)?.to_string());
+    let mut terms: Vec<_> =
+        (!own.is_empty()).then(|| own.iter().map(term).collect::<Option<_>>())??;
 
     let mut rule = RuleSpec {
         rate: Some(2 * limit.rate()),
@@ -242,7 +251,7 @@ fn raise(verdict: &Verdict, call: &Call, written: &WrittenRules) -> Option<Put> 
         // An override takes the terms of its chain's root, but not those of the rules in between.
         terms.extend_from_slice(&old.terms);
     }
-    let values: Vec<_> = own.iter().map(|entry| text(&entry.value)).collect();
+    let values: Vec<_> = own.iter().map(|per| text(&per.value)).collect();
     rule.name = RuleSpec::name_from(&format!("{}-{}", old.name, values.join("-")));
     (rule.overrides, rule.terms) = (Some(old.name.clone()), terms);
     let earlier = written

@@ -1,10 +1,9 @@
 //! Warnings for valid rules that cannot do what their author must have meant.
 
 use crate::engine::bucket::{Algorithm, Role};
-use crate::engine::rules::{Effect, Rule, RuleSet, Term, Test, addresses};
+use crate::engine::rules::{Effect, PerKey, Rule, RuleSet, Term, Test, addresses};
 
-const NO_NEGATION: &str =
-    "there is no negation; match all calls, and exempt these with an `unlimited` override";
+const NEGATIONS: &str = "to negate a term, write `key != value`, `key not in …` or `!key`";
 const NO_COMPARISONS: &str = "there are no comparisons; match the values with `key~regex`";
 const ONE_AN_ITEM: &str = "write each as an item of its own, as in [key, route]";
 
@@ -15,6 +14,7 @@ pub fn warning_for(rules: &RuleSet, rule: &Rule) -> Option<String> {
         .or_else(|| expression_in_per(rule))
         .or_else(|| mistyped_per(rule))
         .or_else(|| never_matches(rule))
+        .or_else(|| exempts_by_absence(rule))
         .or_else(|| never_passes(rule))
         .or_else(|| halves_its_rate(rule))
         .or_else(|| never_binds(rules, rule))
@@ -26,10 +26,12 @@ fn never_binds(rules: &RuleSet, rule: &Rule) -> Option<String> {
     let (Effect::Limit(limit), per) = (rule.effect, rule.per()?) else {
         return None;
     };
-    let pinned = |key: &String| {
+    let pinned = |item: &PerKey| {
         rule.terms()
-            .any(|term| term.is_exact() && term.key() == key)
+            .any(|term| term.is_exact() && term.key() == item.key())
     };
+    // A bucket of `key` lies within one of `lower(key)`.
+    let is_counted = |its: &PerKey| per.iter().any(|own| own == its || own.name() == its.key());
     let is_tighter = |other: &&Rule| {
         let (Effect::Limit(its_limit), Some(its_per), Some(its)) =
             (other.effect, other.per(), other.definition())
@@ -46,7 +48,7 @@ fn never_binds(rules: &RuleSet, rule: &Rule) -> Option<String> {
             && other
                 .terms()
                 .all(|needed| rule.terms().any(|term| term.implies(needed)))
-            && its_per.iter().all(|key| per.contains(key) || pinned(key))
+            && its_per.iter().all(|item| is_counted(item) || pinned(item))
             && its_limit.is_within(&limit)
             && !limit.is_within(&its_limit)
     };
@@ -72,11 +74,11 @@ fn expression_advice(key: &str) -> Option<&'static str> {
             "a bracket or a quote is part of the key, so write the key without it"
         }
         _ if key.contains('!') || key.contains([' ', '(']) && key.split([' ', '(']).any(is_not) => {
-            NO_NEGATION
+            NEGATIONS
         }
         _ if key.contains(['<', '>']) => NO_COMPARISONS,
         _ if key.contains(['(', ')']) => {
-            "there are no functions; have the caller send the result as an entry, and name its key"
+            "functions belong in `per`; to match in any letter case, write `key~(?i)value`"
         }
         _ if key.contains([',', ';', '|', '&', '+']) || key.contains(char::is_whitespace) => {
             ONE_AN_ITEM
@@ -85,7 +87,7 @@ fn expression_advice(key: &str) -> Option<&'static str> {
             .split_once('/')
             .is_some_and(|(_, rest)| rest.split('/').all(is_mask)) =>
         {
-            "a key takes no mask; have the caller send the network, as Envoy's `masked_remote_address` does"
+            "a key takes no mask; in `per`, write network(key, 24, 64)"
         }
         _ if key.contains('*') && !key.contains('/') => {
             "a key has no wildcards; name each key in full"
@@ -106,16 +108,20 @@ fn looks_mistyped(term: &Term) -> Option<String> {
         let number = value.strip_prefix(['<', '>']);
         number.is_some_and(|number| number.trim().parse::<f64>().is_ok())
     };
-    let warning = |advice| format!("the term {text:?} may never match: {advice}");
+    let fate = if term.negated { "always" } else { "never" };
+    let warning = |advice| format!("the term {text:?} may {fate} match: {advice}");
     if let Some(advice) = expression_advice(key) {
         return Some(warning(advice));
     }
     let advice = match &term.test {
         Test::Present if has_inner_colon(key) => "to test a value, write key=value",
-        Test::Exact(value) if value.starts_with('!') => NO_NEGATION,
+        Test::Exact(value) if value.starts_with('!') => NEGATIONS,
         Test::Exact(value) if is_comparison(value) => NO_COMPARISONS,
         Test::Exact(value) if value.starts_with('=') => "write one `=`",
         Test::Exact(value) if value.starts_with(['"', '\'']) => "the quotes are part of its value",
+        Test::Exact(value) if value.starts_with('[') && value.contains(',') => {
+            "for a list of values, write `in` where it has `=`"
+        }
         Test::Exact(value) if value.split([',', ' ']).skip(1).any(is_term) => {
             "it is one term, not a list of them"
         }
@@ -143,17 +149,20 @@ fn expression_in_per(rule: &Rule) -> Option<String> {
     let (key, advice) = rule
         .per()?
         .iter()
-        .find_map(|key| Some((key, advice(key)?)))?;
+        .find_map(|item| Some((item.key(), advice(item.key())?)))?;
     Some(format!(
         "`per` takes {key:?} as one entry's key, and calls without that entry all share one bucket: {advice}"
     ))
 }
 
 fn mistyped_per(rule: &Rule) -> Option<String> {
-    let keys = || rule.terms().map(Term::key);
+    let templates = || rule.terms().filter_map(Term::template);
+    let placeholders = || templates().flat_map(|it| it.placeholders().map(|(_, name)| name));
+    let keys = || rule.terms().map(Term::key).chain(placeholders());
     let mut absent = rule
         .per()?
         .iter()
+        .map(PerKey::key)
         .filter(|key| !keys().any(|known| known == *key));
     let is_near = |key: &str, known: &str| {
         key.len() > 2 && strsim::osa_distance(&key.to_lowercase(), &known.to_lowercase()) <= 1
@@ -166,19 +175,26 @@ fn mistyped_per(rule: &Rule) -> Option<String> {
 }
 
 fn never_matches(rule: &Rule) -> Option<String> {
-    let excludes = |a: &Term, b: &Term| match (&a.test, &b.test) {
-        _ if a.key() != b.key() => false,
-        (Test::Exact(value), _) => !b.accepts(value.as_bytes()),
-        (Test::Within(a), Test::Within(b)) => !a.contains(b) && !b.contains(a),
-        _ => false,
-    };
     let mut pairs = rule.terms().flat_map(|a| rule.terms().map(move |b| (a, b)));
-    let (a, b) = pairs.find(|(a, b)| excludes(a, b))?;
+    let (a, b) = pairs.find(|(a, b)| a.key() == b.key() && a.excludes(b))?;
     Some(format!(
         "it never matches, unless a descriptor repeats the key: no value fits both {:?} and {:?}",
         a.to_string(),
         b.to_string()
     ))
+}
+
+/// A negation holds where its key is absent, which is safe for a limit and not for an exemption.
+fn exempts_by_absence(rule: &Rule) -> Option<String> {
+    let is_needed = |key: &str| rule.terms().any(|term| !term.negated && term.key() == key);
+    let is_open =
+        |term: &&Term| term.negated && term.test != Test::Present && !is_needed(term.key());
+    let key = rule.terms().find(is_open)?.key();
+    rule.definition()?.spec.unlimited.then(|| {
+        format!(
+            "it exempts every call that leaves out the entry {key:?}; add {key:?} to its `match`"
+        )
+    })
 }
 
 fn never_passes(rule: &Rule) -> Option<String> {

@@ -167,7 +167,7 @@ fn nearest<'a>(
         .active()
         .iter()
         .filter(|rule| rule.id.domain == domain && !matching.contains(&rule.id));
-    let is_plain = |term: &Term| !matches!(term.test, Test::Like(_));
+    let is_plain = |term: &Term| !matches!(term.test, Test::Pattern(_));
     let mut withheld = BTreeSet::new();
     let here = without_others(here, entries, is_plain, &mut withheld);
     let near = least(here, 8 * MAX_MISSES, &|term| {
@@ -196,11 +196,9 @@ fn without_others<'a>(
     tested: impl Fn(&Term) -> bool,
     withheld: &mut BTreeSet<&'a str>,
 ) -> Vec<&'a Rule> {
-    let names_other = |term: &&Term| match &term.test {
-        _ if !tested(term) => false,
-        Test::Present => false,
-        Test::Exact(value) => !may_show(term.key(), value, entries),
-        Test::Within(_) | Test::Like(_) => !is_impersonal(term.key()) && !term.holds(entries),
+    // The reason for a miss shows the terms that fail, but of a negation only the caller's own value.
+    let names_other = |term: &&Term| {
+        tested(term) && !term.negated && names_others(term, entries) && !term.holds(entries)
     };
     let keep = |rule: &&'a Rule| {
         let other = rule.terms().find(names_other);
@@ -208,6 +206,20 @@ fn without_others<'a>(
         other.is_none()
     };
     rules.into_iter().filter(keep).collect()
+}
+
+/// Whether showing the term to the caller who sent `entries` could tell it of another caller.
+pub(super) fn names_others(term: &Term, entries: &[Entry]) -> bool {
+    let key = term.key();
+    let is_given = |test: &Test| {
+        let mut of_key = entries.iter().filter(|entry| entry.key == key.as_bytes());
+        of_key.any(|entry| test.accepts(&entry.value))
+    };
+    term.test.choices().iter().any(|test| match test {
+        Test::Present => false,
+        Test::Exact(value) => !may_show(key, value, entries),
+        _ => !is_impersonal(key) && !is_given(test),
+    })
 }
 
 fn is_impersonal(key: &str) -> bool {
@@ -259,6 +271,13 @@ fn why_not(term: &Term, entries: &[Entry]) -> String {
         .iter()
         .find(|entry| entry.key.eq_ignore_ascii_case(key.as_bytes()));
     let shown = |bytes| printable(bytes, MAX_SHOWN_BYTES);
+    let is_left_out = |entry: &&Entry| entry.key == key.as_bytes() && !term.accepts(&entry.value);
+    if let Some(entry) = entries.iter().find(is_left_out).filter(|_| term.negated) {
+        return match term.test {
+            Test::Present => format!("it leaves out calls that have the entry {key}"),
+            _ => format!("it leaves out calls where {key} is {}", shown(&entry.value)),
+        };
+    }
     match (exact, similar) {
         (Some(entry), _) => format!("it needs {term}, and {key} is {}", shown(&entry.value)),
         (None, Some(entry)) => format!(

@@ -4,11 +4,13 @@ use std::fmt::Write;
 
 use jiff::Timestamp;
 
+use super::misses::names_others;
 use crate::engine::bucket::{Algorithm, Limit, Outcome, Period};
-use crate::engine::rules::{Mode, RuleSpec, Term, Test};
+use crate::engine::rules::{Entry, Function, Mode, PerKey, RuleSpec, Term, Test, per_items};
 
 /// `root` is the rule at the root of its chain of overrides, or else the rule itself.
-pub fn in_words(spec: &RuleSpec, root: &RuleSpec) -> String {
+/// `caller` is the entries of a call that the rule applies to, if its sender may read the words.
+pub fn in_words(spec: &RuleSpec, root: &RuleSpec, caller: Option<&[Entry]>) -> String {
     let (mut words, apart) = match spec.rate {
         _ if spec.unlimited => ("No limit".to_owned(), Vec::new()),
         None => {
@@ -19,7 +21,7 @@ pub fn in_words(spec: &RuleSpec, root: &RuleSpec) -> String {
         _ => ("Blocks every call".to_owned(), Vec::new()),
     };
     let conditions: Vec<_> = terms(spec)
-        .filter_map(|term| condition(&term, &apart))
+        .filter_map(|term| condition(&term, &apart, caller))
         .collect();
     if !conditions.is_empty() {
         let _ = write!(words, " where {}", conditions.join(" and "));
@@ -91,20 +93,38 @@ fn limit_in_words(spec: &RuleSpec, rate: u64, root: &RuleSpec) -> (String, Vec<S
     }
 
     // A key that a term fixes, as in `route=orders`, has one bucket, so "for each" leaves it out.
-    let mut per = fields.per(&Vec::from_iter(terms(root)));
-    let pinned: Vec<_> = terms(spec)
-        .chain(terms(root))
-        .filter(Term::is_exact)
-        .collect();
+    let (own_terms, root_terms) = (Vec::from_iter(terms(spec)), Vec::from_iter(terms(root)));
+    let per = match spec.per {
+        Some(_) => per_items(spec, &root_terms, &own_terms),
+        None => per_items(root, &root_terms, &[]),
+    };
+    let mut per: Vec<_> = per.flatten().collect();
+    let pinned = own_terms.iter().chain(&root_terms);
+    let pinned: Vec<_> = pinned.filter(|term| term.is_exact()).collect();
     per.dedup();
     let has_callers = !per.is_empty();
-    per.retain(|key| !pinned.iter().any(|term| term.key() == key));
+    per.retain(|item| !pinned.iter().any(|term| term.key() == item.key()));
     let words = match per.as_slice() {
         [] if has_callers => words + " in all",
         [] => words + " for all callers together",
-        keys => format!("{words} for each {}", keys.join(" and ")),
+        items => {
+            let items: Vec<_> = items.iter().map(per_in_words).collect();
+            format!("{words} for each {}", items.join(" and "))
+        }
     };
-    (words, per)
+    (
+        words,
+        per.iter().map(|item| item.argument().to_owned()).collect(),
+    )
+}
+
+fn per_in_words(item: &PerKey) -> String {
+    let argument = item.argument();
+    match item.function() {
+        None => argument.to_owned(),
+        Some(Function::Lower) => format!("{argument} (in any letter case)"),
+        Some(Function::Network { v4, v6 }) => format!("{argument} (by IPv4 /{v4} or IPv6 /{v6})"),
+    }
 }
 
 /// What is left of a limit, where plain numbers would not say what they count.
@@ -150,14 +170,22 @@ fn terms(spec: &RuleSpec) -> impl Iterator<Item = Term> {
     spec.terms.iter().filter_map(|text| text.parse().ok())
 }
 
-fn condition(term: &Term, already_named: &[String]) -> Option<String> {
-    let key = term.key();
-    Some(match &term.test {
+fn condition(term: &Term, already_named: &[String], caller: Option<&[Entry]>) -> Option<String> {
+    let (key, test) = (term.key(), &term.test);
+    let (is, matches) = match term.negated {
+        true => ("is not", "does not match"),
+        false => ("is", "matches"),
+    };
+    Some(match test {
+        Test::Present if term.negated => format!("{key} is absent"),
         Test::Present if already_named.iter().any(|named| named == key) => return None,
         Test::Present => format!("{key} is present"),
-        Test::Exact(value) => format!("{key} is {value}"),
-        Test::Within(range) => format!("{key} is in {range}"),
-        Test::Like(pattern) => format!("{key} matches {}", &pattern.text()[1..]),
+        _ if caller.is_some_and(|entries| names_others(term, entries)) => {
+            format!("{key} {is} one that the rule names")
+        }
+        Test::Exact(value) => format!("{key} {is} {value}"),
+        Test::Within(_) | Test::OneOf(_) => format!("{key} {is} in {test}"),
+        Test::Pattern(_) | Test::Template(_) => format!("{key} {matches} {test}"),
     })
 }
 

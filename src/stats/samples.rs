@@ -122,7 +122,7 @@ impl Samples {
         };
         let mut caller = String::with_capacity(32);
         let values = verdict.rule.per_values(entries);
-        push_entries(&mut caller, ' ', values.map(|per| (per.key, per.value)));
+        push_entries(&mut caller, ' ', values.map(|per| (per.label, per.value)));
         self.callers.push(CallerSample {
             rule: verdict.rule.id.clone(),
             bucket: verdict.bucket,
@@ -159,7 +159,7 @@ impl Samples {
 fn push_entries<'a>(
     text: &mut String,
     separator: char,
-    entries: impl Iterator<Item = (&'a [u8], &'a [u8])>,
+    entries: impl Iterator<Item = (&'a [u8], impl AsRef<[u8]>)>,
 ) {
     for (key, value) in entries {
         if text.len() > MAX_LIST_BYTES {
@@ -168,6 +168,6 @@ fn push_entries<'a>(
         text.extend((!text.is_empty()).then_some(separator));
         push_printable(text, key, MAX_TEXT_BYTES);
         text.push('=');
-        push_printable(text, value, MAX_TEXT_BYTES);
+        push_printable(text, value.as_ref(), MAX_TEXT_BYTES);
     }
 }

@@ -188,8 +188,8 @@ impl Place<'_> {
                 "It exempts the descriptor from every other rule but blocks.",
             ),
             (
-                any_step(|s| s.key.contains(['*', '=', '~', ' ', ','])),
-                "A key holds one of * = ~ , or a space, which a term cannot say. Rewrite it.",
+                any_step(|s| s.key.contains(['*', '=', '~', ' ', ',', '!', '('])),
+                "A key holds one of * = ~ , ! ( or a space, which a term cannot say. Rewrite it.",
             ),
             (
                 repeats_key,

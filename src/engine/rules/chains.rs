@@ -9,10 +9,11 @@ use jiff::Timestamp;
 use super::aligner::Aligner;
 use super::effect::Effect;
 use super::naming::BucketNamer;
+use super::per_key::PerKey;
 use super::rule::{Kind, Rank, Rule, RuleId, Written};
 use super::spec::{Definition, Mode, RuleSpec};
 use super::term::Term;
-use super::validate::{Draft, MAX_CHAIN, RuleError, effect};
+use super::validate::{Draft, MAX_CHAIN, RuleError, check_placeholders, effect};
 use crate::engine::bucket::{Algorithm, Limit, Role};
 
 pub(super) type Name<'a> = (&'a str, &'a str);
@@ -29,7 +30,7 @@ pub(super) struct Drafts<'a> {
     pub places: HashMap<Name<'a>, usize>,
     /// The distinct `per` lists. Most rules have one of a few, and sharing them keeps them in the
     /// CPU's cache during decisions.
-    per_lists: HashSet<Arc<[String]>>,
+    per_lists: HashSet<Arc<[PerKey]>>,
 }
 
 /// Sorts a family together, with the winner first.
@@ -54,7 +55,7 @@ impl<'a> Drafts<'a> {
             Some(parent) => self.all[self.root_of(parent?)?.0].spec(),
             None => spec,
         };
-        effect(spec, root).map(drop)
+        effect(spec, root).and_then(|_| check_placeholders(spec, root))
     }
 
     /// The place of the rule at the root of the chain, and how many overrides lead there.
@@ -120,7 +121,7 @@ impl<'a> Drafts<'a> {
         let unit = draft.spec().under(root.spec()).unit.as_ref();
         let in_unit = unit.map(|unit| format!("{owner} in {unit}"));
         let owner = in_unit.as_deref().unwrap_or(owner);
-        BucketNamer::new(root.spec().domain(), owner, limit, draft.per_under(root))
+        BucketNamer::new(root.spec().domain(), owner, limit, &draft.per_under(root))
     }
 
     /// How the rule's buckets are named, and the value of `Written::inherits_usage`.
@@ -158,6 +159,7 @@ impl<'a> Drafts<'a> {
         let (draft, root) = (&self.all[at], &self.all[root_at]);
         let (spec, fields) = (draft.spec(), draft.spec().under(root.spec()));
         let effect = effect(spec, root.spec())?;
+        check_placeholders(spec, root.spec())?;
         if !spec.is_active(now) || !root.spec().is_active(now) {
             return Ok(None);
         }
@@ -172,7 +174,7 @@ impl<'a> Drafts<'a> {
             blocks: matches!(effect, Effect::Block(_)),
         };
         let written = Written {
-            per: draft.per_under(root).clone(),
+            per: draft.per_under(root),
             definition: draft.definition.clone(),
             terms: draft.terms.clone(),
             root: (depth > 0).then(|| root.definition.clone()),

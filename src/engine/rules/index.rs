@@ -2,21 +2,24 @@
 //!
 //! Each distinct term has a number. A descriptor's entries are looked up to get the numbers of
 //! the terms that hold; those then lead through a trie in which each rule's sorted numbers are a path.
+//! A list or a negation has no number of its own. It comes after those, as a fork in the path.
+
+mod forks;
+mod node;
 
 use foldhash::HashMap;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use prefix_trie::PrefixMap;
 use smallvec::SmallVec;
 
+use self::forks::{Condition, Forks};
+use self::node::{Node, Numbers, STEPS_A_LOOKUP, TermNumber};
+use super::address::addresses;
 use super::pattern::{Pattern, PatternSet};
-use super::term::{Term, Test, addresses};
+use super::template::TemplateSet;
+use super::term::{Term, Test};
 use super::{Entry, OverBudget, WorkBudget};
 
-/// For one look-up in a large table, or for putting one term in order.
-const STEPS_A_LOOKUP: usize = 20;
-
-type TermNumber = u32;
-type Numbers = SmallVec<u32, 8>;
 /// Each holds the numbers of rules that have the same terms, in ascending order, and is not empty.
 pub(super) type Groups<'a> = SmallVec<&'a [u32], 8>;
 
@@ -26,6 +29,7 @@ pub(super) struct Index {
     root: Node,
     /// By the parent's `id` and the term that leads on from it.
     nodes: HashMap<(u32, TermNumber), Node>,
+    forks: Forks,
 }
 
 #[derive(Default)]
@@ -36,14 +40,7 @@ struct TermsOfKey {
     v4: PrefixMap<Ipv4Net, TermNumber>,
     v6: PrefixMap<Ipv6Net, TermNumber>,
     patterns: Option<(PatternSet, Vec<TermNumber>)>,
-}
-
-#[derive(Default)]
-struct Node {
-    id: u32,
-    has_children: bool,
-    /// The rules whose terms are exactly the path to here.
-    rules: SmallVec<u32, 2>,
+    templates: Option<TemplateSet>,
 }
 
 impl Index {
@@ -52,34 +49,41 @@ impl Index {
         rules: impl IntoIterator<Item = (u32, T)>,
     ) -> Self {
         let mut builder = Builder::default();
+        let mut forking = Vec::new();
         for (rule, terms) in rules {
-            let mut path: Numbers = terms.into_iter().map(|term| builder.number(term)).collect();
-            path.sort_unstable();
-            path.dedup();
-            builder.index.add(rule, &path);
+            let (path, conditions) = builder.path(terms);
+            let node = builder.index.node_at(&path);
+            if conditions.is_empty() {
+                node.rules.push(rule);
+            } else {
+                node.has_forks = true;
+                forking.push((rule, node.id, conditions));
+            }
         }
+        builder.index.forks = Forks::new(forking, builder.index.nodes.len() as u32 + 1);
         builder.finish()
     }
 
-    fn add(&mut self, rule: u32, path: &[TermNumber]) {
-        let mut node = &mut self.root;
-        for &term in path {
-            node.has_children = true;
-            let edge = (node.id, term);
-            let id = self.nodes.len() as u32 + 1;
-            let new = || Node {
-                id,
-                ..Node::default()
-            };
-            node = self.nodes.entry(edge).or_insert_with(new);
-        }
-        node.rules.push(rule);
+    /// Makes the nodes that are missing.
+    fn node_at(&mut self, path: &[TermNumber]) -> &mut Node {
+        let Some((&last, before)) = path.split_last() else {
+            return &mut self.root;
+        };
+        let parent = self.node_at(before);
+        parent.has_children = true;
+        let (edge, id) = ((parent.id, last), self.nodes.len() as u32 + 1);
+        let new = || Node {
+            id,
+            ..Node::default()
+        };
+        self.nodes.entry(edge).or_insert_with(new)
     }
 
     /// All the groups of rules that have the same terms.
     pub fn groups(&self) -> impl Iterator<Item = &[u32]> {
         let nodes = self.nodes.values().chain([&self.root]);
         nodes
+            .chain(self.forks.nodes())
             .map(|node| &node.rules[..])
             .filter(|rules| !rules.is_empty())
     }
@@ -102,6 +106,10 @@ impl Index {
                 for (at, &term) in held.iter().enumerate().skip(from) {
                     pending.extend(self.nodes.get(&(node.id, term)).map(|next| (next, at + 1)));
                 }
+            }
+            if node.has_forks {
+                self.forks
+                    .follow(node, &held, budget, |next| pending.push((next, held.len())))?;
             }
         }
         Ok(groups)
@@ -129,6 +137,9 @@ impl Index {
             if let Some((patterns, numbers)) = &terms.patterns {
                 patterns.for_each_match(value, budget, |pattern| held.push(numbers[pattern]))?;
             }
+            if let Some(templates) = &terms.templates {
+                held.extend(templates.matches(value, budget)?);
+            }
         }
         budget.spend(STEPS_A_LOOKUP * held.len())?;
         held.sort_unstable();
@@ -146,21 +157,45 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    fn number(&mut self, term: &'a Term) -> TermNumber {
+    /// The sorted numbers of a rule's plain terms, and its lists and negations.
+    fn path(&mut self, terms: impl IntoIterator<Item = &'a Term>) -> (Numbers, Vec<Condition>) {
+        let (mut path, mut conditions) = (Numbers::new(), Vec::new());
+        for term in terms {
+            let choices = term.test.choices();
+            let numbers = choices
+                .iter()
+                .filter_map(|test| self.number(term.key(), test));
+            match term.negated || choices.len() > 1 {
+                true => conditions.push(Condition::new(term.negated, numbers)),
+                false => path.extend(numbers),
+            }
+        }
+        path.sort_unstable();
+        path.dedup();
+        (path, conditions)
+    }
+
+    /// A list has none.
+    fn number(&mut self, key: &'a str, test: &'a Test) -> Option<TermNumber> {
         self.terms_seen += 1;
         let new = self.terms_seen;
-        let terms = self.index.keys.entry(term.key().as_bytes().into());
+        let terms = self.index.keys.entry(key.as_bytes().into());
         let terms = terms.or_default();
-        match &term.test {
+        Some(match test {
             Test::Present => *terms.present.get_or_insert(new),
             Test::Exact(value) => *terms.exact.entry(value.as_bytes().into()).or_insert(new),
             Test::Within(IpNet::V4(net)) => *terms.v4.entry(*net).or_insert(new),
             Test::Within(IpNet::V6(net)) => *terms.v6.entry(*net).or_insert(new),
-            Test::Like(pattern) => {
-                let of_key = self.patterns.entry(term.key()).or_default();
+            Test::Pattern(pattern) => {
+                let of_key = self.patterns.entry(key).or_default();
                 of_key.entry(pattern.text()).or_insert((pattern, new)).1
             }
-        }
+            Test::Template(template) => terms
+                .templates
+                .get_or_insert_default()
+                .number(template, new),
+            Test::OneOf(_) => return None,
+        })
     }
 
     fn finish(mut self) -> Index {

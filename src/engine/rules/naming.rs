@@ -4,8 +4,11 @@
 //! no two buckets meet, and no address or API key shows in the store. Changing what is hashed
 //! empties every bucket, and needs a new format version in the Redis key.
 
+use std::borrow::Cow;
+
 use smallvec::SmallVec;
 
+use super::PerKey;
 use crate::engine::bucket::{BucketId, Limit};
 
 /// Names the buckets of one rule and of the overrides that share them.
@@ -45,21 +48,27 @@ impl Parts {
 
 impl BucketNamer {
     /// `per` is sorted.
-    pub fn new(domain: &str, owner: &str, limit: &Limit, per: &[String]) -> Self {
+    pub fn new(domain: &str, owner: &str, limit: &Limit, per: &[PerKey]) -> Self {
         let mut parts = Parts::of_limit(domain, owner, limit);
-        per.iter().for_each(|key| parts.text(key));
+        per.iter().for_each(|key| parts.text(key.name()));
         let seed = blake3::hash(&parts.0).into();
         Self { seed }
     }
 
-    /// `values` are keys and values, sorted. Descriptors that lack a `per` key share one bucket, so
-    /// leaving it out gains nothing.
-    pub fn bucket(&self, per: &[String], values: &[(&[u8], &[u8])]) -> BucketId {
+    /// `values_of` gives the values of one item of `per`. Descriptors that have none share one
+    /// bucket, so leaving an entry out gains nothing.
+    pub fn bucket<'a, V: Iterator<Item = Cow<'a, [u8]>>>(
+        &self,
+        per: &'a [PerKey],
+        values_of: impl Fn(&'a PerKey) -> V,
+    ) -> BucketId {
         let mut parts = Parts::default();
         for key in per {
-            let of_key = || values.iter().filter(|(other, _)| *other == key.as_bytes());
-            parts.number(of_key().count());
-            of_key().for_each(|(_, value)| parts.text(value));
+            let mut values: SmallVec<_, 2> = values_of(key).collect();
+            values.sort_unstable();
+            values.dedup();
+            parts.number(values.len());
+            values.iter().for_each(|value| parts.text(value));
         }
         bucket_id(blake3::keyed_hash(&self.seed, &parts.0))
     }

@@ -34,7 +34,7 @@ impl RuleSet {
     }
 
     fn overlapping(&self, rule: &Rule) -> Groups<'_> {
-        let typical: Vec<Entry> = rule.terms().map(Term::example).collect();
+        let typical: Vec<Entry> = rule.terms().filter_map(Term::example).collect();
         WorkBudget::unbounded(|budget| self.matching_groups(&rule.id.domain, &typical, budget))
     }
 

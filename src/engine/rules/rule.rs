@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::aligner::Aligner;
 use super::naming::BucketNamer;
-use super::{Definition, Effect, FailurePolicy, Origin, Term};
+use super::{Definition, Effect, FailurePolicy, Origin, PerKey, Term};
 use crate::engine::bucket::{LeaseLength, Role};
 
 #[derive(Debug)]
@@ -95,7 +95,7 @@ pub(super) struct Written {
     /// names those.
     pub inherits_usage: bool,
     /// Sorted.
-    pub per: Arc<[String]>,
+    pub per: Arc<[PerKey]>,
     pub namer: Option<BucketNamer>,
 }
 
@@ -204,8 +204,8 @@ impl Rule {
         lists.flatten()
     }
 
-    /// The entry keys whose values get a bucket each. `None`: all of them.
-    pub fn per(&self) -> Option<&[String]> {
+    /// What gets a bucket for each of its values. `None`: all the entries.
+    pub fn per(&self) -> Option<&[PerKey]> {
         self.written().map(|written| &*written.per)
     }
 

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::Deserialize;
+use serde_saphyr::Tagged;
 
 use super::field::Section::{Identity, Limit, More};
 use super::field::{Field, FieldType, FieldValue, Presence, rule_fields};
 use super::keyword::keywords;
-use super::term::Term;
 use crate::engine::bucket::{Algorithm, FailurePolicy, LeaseLength, Period};
 
 pub const DEFAULT_DOMAIN: &str = "default";
@@ -84,7 +84,7 @@ rule_fields! {
         form: More.input(20, "Algorithm", ""),
     }
     per: Option<Vec<String>> {
-        help: "The entry keys whose values get a bucket each; [] is one bucket for all",
+        help: "The keys whose values get a bucket each, such as key, lower(key) or network(address); [] is one bucket for all",
         value_name: "KEY",
         inherited: true,
         needs_rate: true,
@@ -185,14 +185,6 @@ impl Inherited<'_> {
     pub fn overdraft(&self) -> bool {
         self.overdraft.unwrap_or(false)
     }
-
-    /// The keys whose values get a bucket each: by default, those of the root's terms.
-    pub fn per(&self, root_terms: &[Term]) -> Vec<String> {
-        match self.per {
-            Some(keys) => keys.iter().map(|key| key.trim().to_owned()).collect(),
-            None => root_terms.iter().map(|t| t.key().to_owned()).collect(),
-        }
-    }
 }
 
 impl RuleSpec {
@@ -253,7 +245,32 @@ pub(super) fn fits_name(character: char) -> bool {
 /// A `match:` left blank must not read as `[]`, which matches every call.
 fn stated_list<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     let blank = "`match` is blank: list its terms, or write [] to match every call";
-    Option::deserialize(from)?.ok_or_else(|| serde::de::Error::custom(blank))
+    let terms: Vec<Untagged> = untagged(from, blank)?;
+    Ok(terms.into_iter().map(|Untagged(term)| term).collect())
+}
+
+pub const QUOTE_A_NEGATION: &str =
+    "YAML takes a leading `!` for a tag, so put quotes around the term, as in [\"!staff\"]";
+
+struct Untagged(String);
+
+impl<'de> Deserialize<'de> for Untagged {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        untagged(from, "a term of `match` is blank").map(Self)
+    }
+}
+
+/// YAML drops a tag, so `! staff` would read as `staff`, its opposite. `!!str` and the like pass.
+fn untagged<'de, T: Deserialize<'de>, D: serde::Deserializer<'de>>(
+    from: D,
+    if_blank: &str,
+) -> Result<T, D::Error> {
+    match Tagged::<Option<T>>::deserialize(from)? {
+        Tagged(_, Some(tag)) if tag.starts_with('!') => {
+            Err(serde::de::Error::custom(QUOTE_A_NEGATION))
+        }
+        Tagged(value, _) => value.ok_or_else(|| serde::de::Error::custom(if_blank)),
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

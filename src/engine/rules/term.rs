@@ -1,55 +1,51 @@
-//! One term of a rule's `match`: `k`, `k=v`, `k in CIDR` or `k~regex`.
+//! One term of a rule's `match`: a test of one key's values, or the negation of such a test.
 
-use std::fmt;
-use std::net::IpAddr;
-use std::str::FromStr;
+mod syntax;
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 
+pub use self::syntax::TermError;
+use super::address::addresses;
 use super::pattern::Pattern;
+use super::template::{STEPS_A_PATH_BYTE, Template};
 use super::{Entry, WorkBudget};
 
-const MAX_TERM_BYTES: usize = 4096;
 /// The example value for a term such as `key`. It is not valid UTF-8, so no exact term equals it.
 const ANY_VALUE: &[u8] = b"\xff\0";
+/// Above that of any range or pattern, and of the most values that a list can hold.
+const NARROWNESS_OF_A_VALUE: usize = 1 << 20;
 
-#[derive(Clone, Debug, PartialEq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Term {
     key: Box<str>,
     pub test: Test,
+    /// The term holds where no entry of the key passes the test, so also where there is none.
+    pub negated: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Test {
     Present,
     Exact(Box<str>),
     Within(IpNet),
-    Like(Box<Pattern>),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum TermError {
-    #[error("it is longer than {MAX_TERM_BYTES} bytes")]
-    TooLong,
-    #[error("it names no key")]
-    NoKey,
-    #[error("write `key`, `key=value`, `key in CIDR` or `key~regex`")]
-    NoOperator,
-    #[error("there is no `!=`: match all values, and exempt this one with an override")]
-    Negation,
-    #[error("it needs an address range, such as 10.8.0.0/16 or 2001:db8::/32")]
-    Range,
-    #[error("{0}")]
-    Pattern(String),
+    Pattern(Box<Pattern>),
+    Template(Template),
+    /// Two or more, none of which is a list or a template.
+    OneOf(Box<[Test]>),
 }
 
 impl Term {
-    /// Takes only this value, whatever stars it holds.
-    pub fn exact(key: &str, value: &str) -> Self {
+    pub(super) fn new(key: &str, test: Test) -> Self {
         Self {
             key: key.into(),
-            test: Test::Exact(value.into()),
+            test,
+            negated: false,
         }
+    }
+
+    /// Takes only this value, whatever stars it holds.
+    pub fn exact(key: &str, value: &str) -> Self {
+        Self::new(key, Test::Exact(value.into()))
     }
 
     pub fn key(&self) -> &str {
@@ -57,141 +53,181 @@ impl Term {
     }
 
     pub fn is_exact(&self) -> bool {
-        matches!(self.test, Test::Exact(_))
+        matches!(self.test, Test::Exact(_)) && !self.negated
+    }
+
+    /// Whether it asks only that the key be there.
+    pub fn takes_any_value(&self) -> bool {
+        self.test == Test::Present && !self.negated
+    }
+
+    /// The template that a matching call fits, whose placeholders `per` can name.
+    pub fn template(&self) -> Option<&Template> {
+        match &self.test {
+            Test::Template(template) if !self.negated => Some(template),
+            _ => None,
+        }
+    }
+
+    /// Whether a rule without `per` has a bucket for each value of this term's key.
+    pub(super) fn is_in_default_per(&self) -> bool {
+        !self.negated && self.template().is_none()
     }
 
     /// Tests the entries one by one. This is for `explain`; decisions use the faster index.
     pub fn holds(&self, entries: &[Entry]) -> bool {
-        let holds = |entry: &Entry| entry.key == self.key.as_bytes() && self.accepts(&entry.value);
-        entries.iter().any(holds)
+        let passes =
+            |entry: &Entry| entry.key == self.key.as_bytes() && self.test.accepts(&entry.value);
+        entries.iter().any(passes) != self.negated
     }
 
+    /// Whether it holds where this is the key's only value.
     pub fn accepts(&self, value: &[u8]) -> bool {
-        match &self.test {
-            Test::Present => true,
-            Test::Exact(exact) => exact.as_bytes() == value,
-            Test::Within(range) => addresses(value).is_some_and(|net| range.contains(&net)),
-            Test::Like(pattern) => WorkBudget::unbounded(|budget| pattern.matches(value, budget)),
-        }
+        self.test.accepts(value) != self.negated
     }
 
-    /// The most steps that `accepts` takes on a value of this length.
-    pub(super) fn most_steps(&self, length: usize) -> usize {
-        match &self.test {
-            Test::Present => 1,
-            Test::Exact(exact) => 1 + exact.len() / 8,
-            Test::Within(_) => 100 + length,
-            Test::Like(pattern) => pattern.most_steps(length),
-        }
+    /// An entry for which it holds. A negated term needs none.
+    pub fn example(&self) -> Option<Entry> {
+        (!self.negated).then(|| Entry::new(self.key(), self.test.example()))
     }
 
-    /// An entry for which it holds.
-    pub fn example(&self) -> Entry {
-        let value = match &self.test {
-            Test::Present => ANY_VALUE.to_vec(),
-            Test::Exact(value) => value.as_bytes().to_vec(),
-            Test::Within(range) => range.to_string().into_bytes(),
-            Test::Like(pattern) => pattern.example(),
-        };
-        Entry::new(self.key(), value)
-    }
-
-    /// Whether `other` holds wherever this term does, as `key` does wherever `key=a` does. Two
-    /// patterns are only compared for equality.
+    /// Whether `other` holds wherever this term does, as `key` does wherever `key=a` does.
+    /// Like the two methods below, it takes a key to have one value, and says no when in doubt.
     pub fn implies(&self, other: &Self) -> bool {
         self.key == other.key
-            && match (&self.test, &other.test) {
-                (_, Test::Present) => true,
-                (Test::Exact(value), _) => other.accepts(value.as_bytes()),
-                (Test::Within(range), Test::Within(wider)) => wider.contains(range),
-                (test, other) => test == other,
+            && match (self.negated, other.negated) {
+                (false, false) => self.test.is_within(&other.test),
+                (true, true) => other.test.is_within(&self.test),
+                (false, true) => self.test.is_apart_from(&other.test),
+                (true, false) => false,
+            }
+    }
+
+    /// Whether `other` fails wherever this term holds.
+    pub fn excludes(&self, other: &Self) -> bool {
+        self.implies(&Self {
+            negated: !other.negated,
+            ..other.clone()
+        })
+    }
+
+    /// Whether some call satisfies both.
+    pub(super) fn agrees_with(&self, other: &Self) -> bool {
+        self.key != other.key
+            || match (self.negated, other.negated) {
+                (false, false) => self.test.overlaps(&other.test),
+                (true, true) => true,
+                (false, true) => !self.test.is_within(&other.test),
+                (true, false) => other.agrees_with(self),
             }
     }
 
     /// Ranks overrides that have as many exact terms: the higher, the fewer values it takes.
     pub(super) fn narrowness(&self) -> usize {
-        match &self.test {
-            Test::Present | Test::Exact(_) => 0,
-            Test::Within(range) => 1 + usize::from(range.prefix_len()),
-            Test::Like(pattern) => 1 + pattern.shortest_match(),
+        match self.test {
+            _ if self.negated => 1,
+            Test::Exact(_) => 0,
+            _ => self.test.narrowness(),
         }
     }
 }
 
-/// Reads an address, or a masked one such as Envoy's `masked_remote_address`.
-/// An IPv4-mapped address counts as IPv4.
-pub fn addresses(value: &[u8]) -> Option<IpNet> {
-    let text = str::from_utf8(value).ok()?;
-    let net = match text.parse::<IpAddr>() {
-        Ok(address) => address.into(),
-        Err(_) => text.parse::<IpNet>().ok()?.trunc(),
-    };
-    match net.addr().to_canonical() {
-        IpAddr::V4(v4) if net.addr().is_ipv6() => {
-            let length = net.prefix_len().checked_sub(96)?;
-            Ipv4Net::new(v4, length).ok().map(IpNet::V4)
+impl Test {
+    /// A list's items, or else the test itself.
+    pub fn choices(&self) -> &[Self] {
+        match self {
+            Self::OneOf(choices) => choices,
+            _ => std::slice::from_ref(self),
         }
-        _ => Some(net),
     }
-}
 
-impl FromStr for Term {
-    type Err = TermError;
-
-    fn from_str(text: &str) -> Result<Self, TermError> {
-        if text.len() > MAX_TERM_BYTES {
-            return Err(TermError::TooLong);
+    pub fn accepts(&self, value: &[u8]) -> bool {
+        match self {
+            Self::Present => true,
+            Self::Exact(exact) => exact.as_bytes() == value,
+            Self::Within(range) => addresses(value).is_some_and(|net| range.contains(&net)),
+            Self::Pattern(pattern) => {
+                WorkBudget::unbounded(|budget| pattern.matches(value, budget))
+            }
+            Self::Template(template) => template.fits(value),
+            Self::OneOf(choices) => choices.iter().any(|choice| choice.accepts(value)),
         }
-        let text = text.trim();
-        let operator_at = |at: usize| match text.as_bytes()[at..] {
-            [b'=', ..] => Some((at, "=")),
-            [b'~', ..] => Some((at, "~")),
-            [b' ', b'i' | b'I', b'n' | b'N', b' ', ..] => Some((at, " in ")),
-            _ => None,
-        };
-        let (at, operator) = (0..text.len())
-            .find_map(operator_at)
-            .unwrap_or((text.len(), ""));
-        let (key, value) = (text[..at].trim(), text[at + operator.len()..].trim());
-        let test = match operator {
-            _ if key.is_empty() => return Err(TermError::NoKey),
-            // `route orders` would otherwise be taken for a key, and never match.
-            "" if key.contains([' ', '\t', ',']) => return Err(TermError::NoOperator),
-            "=" | "~" if key.ends_with('!') => return Err(TermError::Negation),
-            "" => Test::Present,
-            "=" => equals(value),
-            "~" => Test::Like(Pattern::regex(value).map_err(TermError::Pattern)?.into()),
-            _ => Test::Within(addresses(value.as_bytes()).ok_or(TermError::Range)?),
-        };
-        let key = key.into();
-        Ok(Self { key, test })
     }
-}
 
-fn equals(value: &str) -> Test {
-    let mut pieces = vec![String::new()];
-    for (i, run) in value.split("\\*").enumerate() {
-        let mut parts = run.split('*');
-        if let (Some(last), Some(first)) = (pieces.last_mut(), parts.next()) {
-            last.extend([if i == 0 { "" } else { "*" }, first]);
+    /// The most steps that `accepts` takes on a value of this length.
+    pub(super) fn most_steps(&self, length: usize) -> usize {
+        match self {
+            Self::Present => 1,
+            Self::Exact(exact) => 1 + exact.len() / 8,
+            Self::Within(_) => 100 + length,
+            Self::Pattern(pattern) => pattern.most_steps(length),
+            Self::Template(_) => 20 + STEPS_A_PATH_BYTE * length,
+            Self::OneOf(choices) => choices.iter().map(|test| 2 + test.most_steps(length)).sum(),
         }
-        pieces.extend(parts.map(str::to_owned));
     }
-    match pieces.as_slice() {
-        [exact] => Test::Exact(exact.as_str().into()),
-        _ if pieces.iter().all(String::is_empty) => Test::Present,
-        _ => Test::Like(Pattern::wildcard(&pieces).into()),
-    }
-}
 
-impl fmt::Display for Term {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let key = &self.key;
-        match &self.test {
-            Test::Present => write!(f, "{key}"),
-            Test::Exact(value) => write!(f, "{key}={}", value.replace('*', "\\*")),
-            Test::Within(range) => write!(f, "{key} in {range}"),
-            Test::Like(pattern) => write!(f, "{key}{}", pattern.text()),
+    fn example(&self) -> Vec<u8> {
+        match self {
+            Self::Present => ANY_VALUE.to_vec(),
+            Self::Exact(value) => value.as_bytes().to_vec(),
+            Self::Within(range) => range.to_string().into_bytes(),
+            Self::Pattern(pattern) => pattern.example(),
+            Self::Template(template) => template.example().into_bytes(),
+            Self::OneOf(choices) => choices[0].example(),
+        }
+    }
+
+    /// Whether `wider` takes every value that this does. Two patterns are only compared for equality.
+    fn is_within(&self, wider: &Self) -> bool {
+        match (self, wider) {
+            (_, Self::Present) => true,
+            (Self::OneOf(choices), _) => {
+                self == wider || choices.iter().all(|choice| choice.is_within(wider))
+            }
+            (Self::Exact(value), _) => wider.accepts(value.as_bytes()),
+            (_, Self::OneOf(choices)) => choices.iter().any(|choice| self.is_within(choice)),
+            (Self::Within(range), Self::Within(wider)) => wider.contains(range),
+            (Self::Template(template), Self::Template(wider)) => template.narrows(wider).is_some(),
+            _ => self == wider,
+        }
+    }
+
+    fn pairs_with<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (&'a Self, &'a Self)> {
+        let with_each = |own| other.choices().iter().map(move |its| (own, its));
+        self.choices().iter().flat_map(with_each)
+    }
+
+    /// Whether some value is known to pass both.
+    fn overlaps(&self, other: &Self) -> bool {
+        self.pairs_with(other).any(|pair| match pair {
+            (Self::Template(a), Self::Template(b)) => a.overlaps(b),
+            (a, b) => a.is_within(b) || b.is_within(a),
+        })
+    }
+
+    /// Whether it is known that no value passes both.
+    fn is_apart_from(&self, other: &Self) -> bool {
+        self.pairs_with(other).all(|(a, b)| match (a, b) {
+            (Self::Exact(_), _)
+            | (_, Self::Exact(_))
+            | (Self::Within(_), Self::Within(_))
+            | (Self::Template(_), Self::Template(_)) => !a.overlaps(b),
+            _ => false,
+        })
+    }
+
+    fn narrowness(&self) -> usize {
+        match self {
+            Self::Present => 0,
+            Self::Exact(_) => NARROWNESS_OF_A_VALUE,
+            Self::Within(range) => 1 + usize::from(range.prefix_len()),
+            Self::Pattern(pattern) => 1 + pattern.shortest_match(),
+            Self::Template(template) => 1 + template.fixed_bytes(),
+            // A list is as wide as its widest item. Of two lists of values, the shorter is narrower.
+            Self::OneOf(choices) => {
+                let widths = choices.iter().map(Self::narrowness);
+                widths.fold(NARROWNESS_OF_A_VALUE - choices.len(), usize::min)
+            }
         }
     }
 }

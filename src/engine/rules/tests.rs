@@ -1,5 +1,7 @@
 mod overrides;
+mod per;
 mod reloading;
+mod terms;
 
 use std::sync::Arc;
 
@@ -282,6 +284,12 @@ fn any_term() -> impl Strategy<Value = String> {
         "[abc]~(x|y\\+|\\.\\*|\\[xy\\]){1,3}",
         "[abc] in 10\\.[01]\\.[01]\\.0/(8|16|24)",
         "[abc] in 2001:[01]::/(16|32)",
+        "![abc]",
+        "[abc] != [xy*]{0,2}",
+        "[abc] !~ (x|y\\+){1,2}",
+        "[abc] not in 10\\.[01]\\.0\\.0/(8|16)",
+        "[abc] (not )?in \\[(([xy]{1,2}|x\\*|10\\.[01]\\.0\\.0/16), ){0,3}[xy]\\]",
+        "[abc] (not )?like /((x|y|\\{p\\})/)?(x|y|\\{q\\})?",
     ]
 }
 
@@ -289,7 +297,8 @@ fn any_entry() -> impl Strategy<Value = Entry> {
     let value = prop_oneof![
         "[xy]{0,3}",
         "(::ffff:)?10\\.[01]\\.[01]\\.1",
-        "2001:[01]::1"
+        "2001:[01]::1",
+        "(/(x|y|%78|\\.\\.)?){1,3}(\\?/x)?",
     ];
     ("[abcd]", value).prop_map(|(key, value)| Entry::new(key, value))
 }
@@ -318,7 +327,7 @@ proptest! {
 
     #[test]
     fn any_text_is_a_term_that_reads_back_or_an_error(
-        texts in prop::collection::vec("k?([=~*\\\\()\\[\\]{}|?+.:/^$ ,é0-9a]| in |\\PC){0,12}", 50),
+        texts in prop::collection::vec("!?k?( not)?( like /| in \\[)?([!%=~*\\\\()\\[\\]{}|?+.:/^$ ,é0-9a]| in |\\PC){0,12}", 50),
     ) {
         for term in texts.iter().filter_map(|text| text.parse::<Term>().ok()) {
             let entries = [Entry::new(term.key(), "a")];

@@ -7,7 +7,6 @@ use foldhash::HashMap;
 use foldhash::fast::FixedState;
 use smallvec::SmallVec;
 
-use super::term::Test;
 use super::{Rule, Term};
 
 /// Overrides of one rank seldom test more than a few sets of keys. Past this many, a rule is
@@ -46,8 +45,8 @@ impl TieIndex {
             if known.len() < MAX_KEY_SETS && known.iter().all(|(other, _)| *other != keys) {
                 known.push((keys, place));
             }
-            for term in value_tests(rule) {
-                let places = index.by_term.entry(hash((keys, term))).or_default();
+            for choice in choices(rule) {
+                let places = index.by_term.entry(hash((keys, choice))).or_default();
                 places.extend((places.len() < 2).then_some(place));
             }
         }
@@ -61,7 +60,7 @@ impl TieIndex {
             .flatten()
             .flat_map(move |&(keys, first)| {
                 let alike =
-                    value_tests(rule).filter_map(move |term| self.by_term.get(&hash((keys, term))));
+                    choices(rule).filter_map(move |choice| self.by_term.get(&hash((keys, choice))));
                 alike.flatten().copied().chain([first])
             })
     }
@@ -86,7 +85,16 @@ fn value_tests(rule: &Rule) -> impl Iterator<Item = &Term> {
         .written()
         .into_iter()
         .flat_map(|written| &*written.terms);
-    terms.filter(|term| term.test != Test::Present)
+    terms.filter(|term| !term.takes_any_value())
+}
+
+/// What those terms ask for, with a list's items one by one. Any two negations can hold together,
+/// so those of one key are all alike.
+fn choices(rule: &Rule) -> impl Iterator<Item = impl Hash> {
+    value_tests(rule).flat_map(|term| {
+        let choices = term.test.choices().iter();
+        choices.map(move |choice| (term.key(), (!term.negated).then_some(choice)))
+    })
 }
 
 /// Whether they are different overrides of one root, of which a call gets only one.
@@ -98,9 +106,7 @@ pub(super) fn are_rivals(a: &Rule, b: &Rule) -> bool {
 }
 
 pub(super) fn ties(a: &Rule, b: &Rule) -> bool {
-    // Two different tests of one key are taken to exclude each other.
-    let agree =
-        |term: &Term| value_tests(b).all(|other| other.key() != term.key() || other == term);
+    let agree = |term: &Term| value_tests(b).all(|other| term.agrees_with(other));
     are_rivals(a, b)
         && (a.effect, a.cost, a.role) != (b.effect, b.cost, b.role)
         && value_tests(a).all(agree)

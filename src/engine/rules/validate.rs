@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::aligner::Aligner;
 use super::effect::Effect;
+use super::per_key::{PerError, PerKey};
 use super::spec::{Definition, MAX_NAME, Origin, RuleSpec, fits_name};
 use super::term::{Term, TermError};
 use crate::engine::bucket::{Algorithm, LimitError, MAX_TOKENS, Micros};
@@ -24,8 +25,8 @@ pub enum RuleError {
     TooManyTerms,
     #[error("bad term {0:?} in `match`: {1}")]
     Term(String, TermError),
-    #[error("`per` takes entry keys, not {0:?}")]
-    Per(String),
+    #[error("bad item {0:?} in `per`: {1}")]
+    Per(String, PerError),
     #[error("`rate` is required, unless the rule is `unlimited` or an override with only a `cost`")]
     NoRate,
     #[error("without a `rate` an override sets only the `cost`, so it cannot have `{0}`")]
@@ -71,7 +72,8 @@ pub struct Rejection {
 pub(super) struct Draft<'a> {
     pub definition: &'a Arc<Definition>,
     pub terms: Arc<[Term]>,
-    pub per: Arc<[String]>,
+    /// Sorted. An override's lacks what only its root's templates name; see `per_under`.
+    pub per: Arc<[PerKey]>,
 }
 
 impl<'a> Draft<'a> {
@@ -80,16 +82,18 @@ impl<'a> Draft<'a> {
         check_fields(spec)?;
         let term = |text: &String| text.parse().map_err(|e| RuleError::Term(text.clone(), e));
         let terms: Arc<[Term]> = spec.terms.iter().map(term).collect::<Result<_, _>>()?;
-        let mut per = spec.under(spec).per(&terms);
-        if let Some(key) = per.iter().find(|k| k.is_empty() || k.contains(['=', '~'])) {
-            return Err(RuleError::Per(key.clone()));
+        let is_own_fault = |(_, error): &(_, PerError)| *error != PerError::UnknownPlaceholder;
+        let fault = per_items(spec, &terms, &[])
+            .filter_map(Result::err)
+            .find(is_own_fault);
+        if let Some((text, error)) = fault {
+            return Err(RuleError::Per(text.to_owned(), error));
         }
-        per.sort_unstable();
-        per.dedup();
+        let per = sorted_per(spec, &terms, &[]);
         Ok(Self {
             definition,
             terms,
-            per: per.into(),
+            per,
         })
     }
 
@@ -97,11 +101,13 @@ impl<'a> Draft<'a> {
         &self.definition.spec
     }
 
-    /// The sorted `per` keys that apply: the root's list if the rule inherits or repeats it.
-    pub(super) fn per_under<'s>(&'s self, root: &'s Self) -> &'s Arc<[String]> {
-        match *self.spec().under(root.spec()).per == root.spec().per {
-            true => &root.per,
-            false => &self.per,
+    /// The sorted `per` that applies.
+    pub(super) fn per_under(&self, root: &Self) -> Arc<[PerKey]> {
+        let has_template = || root.terms.iter().any(|term| term.template().is_some());
+        match self.spec().per {
+            None => root.per.clone(),
+            Some(_) if has_template() => sorted_per(self.spec(), &root.terms, &self.terms),
+            Some(_) => self.per.clone(),
         }
     }
 
@@ -109,10 +115,52 @@ impl<'a> Draft<'a> {
     /// with `key=acme` where each key has a bucket.
     pub(super) fn matches_whole_buckets(&self, root: &Self) -> bool {
         let per = self.per_under(root);
-        let is_settled =
-            |term: &Term| per.iter().any(|key| key == term.key()) || root.terms.contains(term);
-        self.terms.iter().all(is_settled)
+        // Of a repeated key, a value that the root does not ask for leaves the bucket as it is, and
+        // can yet make a negation fail.
+        let hides_values = |key: &str| {
+            let mut on_key = root.terms.iter().filter(|term| term.key() == key);
+            on_key.any(|term| !term.negated && !term.takes_any_value())
+        };
+        let is_settled = |term: &Term| {
+            PerKey::settles(&per, term) && !(term.negated && hides_values(term.key()))
+        };
+        (self.terms.iter()).all(|term| root.terms.contains(term) || is_settled(term))
     }
+}
+
+/// The items of the rule's own `per`, or by default the keys of `root_terms`. A placeholder is looked
+/// for in the root first, so that it means the same in all the rules that share buckets.
+pub fn per_items<'a>(
+    spec: &'a RuleSpec,
+    root_terms: &'a [Term],
+    own_terms: &'a [Term],
+) -> impl Iterator<Item = Result<PerKey, (&'a str, PerError)>> {
+    let stated = spec.per.iter().flatten().map(move |text| {
+        PerKey::parse(text, root_terms.iter().chain(own_terms)).map_err(|error| (&**text, error))
+    });
+    let is_default = |term: &&Term| spec.per.is_none() && term.is_in_default_per();
+    let by_default = root_terms.iter().filter(is_default);
+    stated.chain(by_default.map(|term| Ok(PerKey::of_entry(term.key()))))
+}
+
+fn sorted_per(spec: &RuleSpec, root_terms: &[Term], own_terms: &[Term]) -> Arc<[PerKey]> {
+    let mut per: Vec<_> = per_items(spec, root_terms, own_terms).flatten().collect();
+    per.sort_unstable_by(|a, b| a.name().cmp(b.name()));
+    per.dedup();
+    per.into()
+}
+
+/// Each `{name}` in the rule's `per` must be in one of its templates, or in one of its root's.
+pub(super) fn check_placeholders(spec: &RuleSpec, root: &RuleSpec) -> Result<(), RuleError> {
+    if !spec.per.iter().flatten().any(|text| text.contains('{')) {
+        return Ok(());
+    }
+    let texts = root.terms.iter().chain(&spec.terms);
+    let terms: Vec<Term> = texts.filter_map(|text| text.parse().ok()).collect();
+    let fault = per_items(spec, &terms, &[]).find_map(Result::err);
+    fault.map_or(Ok(()), |(text, error)| {
+        Err(RuleError::Per(text.to_owned(), error))
+    })
 }
 
 fn check_fields(spec: &RuleSpec) -> Result<(), RuleError> {
