@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_saphyr::{Error, FlowMap, MessageFormatter, Spanned, UserMessageFormatter};
 
 use super::LoadedRules;
-use crate::engine::rules::{DEFAULT_DOMAIN, Definition, Origin, RuleSpec};
+use crate::engine::rules::{DEFAULT_DOMAIN, Definition, Origin, QUOTE_A_NEGATION, RuleSpec};
 
 /// About half a million rules.
 pub const MAX_FILE_BYTES: u64 = 64 * 1024 * 1024;
@@ -185,13 +185,9 @@ pub fn documents<T: DeserializeOwned>(
         let line = error.location().map(|location| location.line());
         let mut lines = bytes.split(|&byte| byte == b'\n');
         let text = line.and_then(|line| lines.nth((line as usize).checked_sub(1)?));
-        let invisible = text.is_some_and(|text| String::from_utf8_lossy(text).contains('\u{a0}'));
-        let hint = if invisible {
-            "; the line has a no-break space, which is no space to YAML"
-        } else {
-            ""
-        };
-        FileError::new(path, line, describe(&error, advice) + hint)
+        let text = String::from_utf8_lossy(text.unwrap_or_default());
+        let message = describe(&error, &text, advice) + hint_for_line(&text, &error);
+        FileError::new(path, line, message)
     })?;
     match documents.is_empty() {
         true => Err(FileError::no_rules(path)),
@@ -199,8 +195,28 @@ pub fn documents<T: DeserializeOwned>(
     }
 }
 
-fn describe(error: &Error, advice: FieldAdvice) -> String {
+/// What in the line may have caused the error, where YAML reads it otherwise than a person does.
+fn hint_for_line(line: &str, error: &Error) -> &'static str {
+    let is_in_shape = matches!(
+        error,
+        Error::ExternalMessage { .. } | Error::Unexpected { .. }
+    );
+    let has_brackets = [" in [", "/{", "({", "per: [{"]
+        .iter()
+        .any(|text| line.contains(text));
+    if line.contains('\u{a0}') {
+        "; the line has a no-break space, which is no space to YAML"
+    } else if is_in_shape && has_brackets {
+        "; put quotes around an item that holds a bracket or a brace, as in [\"plan in [pro, team]\"]"
+    } else {
+        ""
+    }
+}
+
+fn describe(error: &Error, line: &str, advice: FieldAdvice) -> String {
     match error {
+        // `!staff` is a tag on nothing.
+        Error::NullIntoString { .. } if line.contains('!') => QUOTE_A_NEGATION.to_owned(),
         Error::SerdeUnknownField {
             field, expected, ..
         } => advice(field, expected).unwrap_or_else(|| unknown_field(field, expected)),

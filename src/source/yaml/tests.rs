@@ -73,11 +73,37 @@ fn an_error_gives_the_line_and_the_likely_intent() {
         ("[route=orders, key]", "route=orders", 4, "expected a list"),
         ("route=orders", "route: orders", 4, "key=value"),
         ("mode: shadow", "rate: 2", 7, "duplicate"),
+        ("key]", "!staff]", 4, "put quotes"),
+        ("key]", "! staff]", 4, "put quotes"),
+        ("route=orders,", "!staff", 4, "put quotes"),
+        ("[route=orders, key]", "\n      - !staff", 5, "put quotes"),
+        ("[route=orders, key]", "!not [key]", 4, "put quotes"),
+        ("key]", "plan in [a, b]]", 4, "put quotes"),
+        ("key]", "path like /users/{id}]", 4, "put quotes"),
+        ("mode: shadow", "per: [{id}]", 7, "put quotes"),
     ] {
         let error = specs(CLEAN.replace(from, to)).unwrap_err();
         let place = format!("r.yaml:{line}: ");
         assert!(error.starts_with(&place) && error.contains(hint), "{error}");
     }
+}
+
+#[test]
+fn terms_that_yaml_could_misread_are_written_so_that_they_read_back() {
+    let terms = [
+        "!staff",
+        "! staff",
+        "k != v",
+        "k not in [a, b]",
+        "k like /u/{id}",
+    ];
+    let per = ["{id}", "lower(k)", "network(k, 24, 48)"];
+    let rules = specs(format!(
+        "rules: [{{name: a, match: {terms:?}, per: {per:?}, rate: 1}}]"
+    ));
+    assert_eq!(rules.as_ref().unwrap()[0].terms, terms);
+    assert_eq!(specs(write(rules.as_ref().unwrap())), rules);
+    assert_eq!(specs(CLEAN.replace("key]", "!!str key]")), specs(CLEAN));
 }
 
 #[test]
