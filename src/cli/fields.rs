@@ -1,12 +1,15 @@
 //! The flags of `rules set` that set and unset a rule's fields, built from their description.
 
+use std::convert::Infallible;
+use std::slice;
+
 use clap::builder::{BoolValueParser, TypedValueParser};
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use jiff::Timestamp;
 use serde_json::{Map, Value};
 
 use crate::engine::bucket::Period;
-use crate::engine::rules::{FIELDS, Field, FieldKind, Presence, find_keyword};
+use crate::engine::rules::{FIELDS, Field, FieldKind, Presence, Term, Test, find_keyword};
 
 /// The fields that the command line names, in their JSON form. One that is unset is null.
 pub struct FieldFlags(pub Map<String, Value>);
@@ -61,7 +64,7 @@ fn flag(field: &'static Field) -> Arg {
         .long(&long)
         .value_name(field.value_name)
         .help(field.help);
-    let text = |text: &str| Ok::<_, std::convert::Infallible>(Value::from(text));
+    let text = |text: &str| Ok::<_, Infallible>(Value::from(text));
     match field.kind {
         FieldKind::Text => arg.value_parser(text),
         FieldKind::Count => arg.value_parser(clap::value_parser!(u64).map(Value::from)),
@@ -89,7 +92,7 @@ fn flag(field: &'static Field) -> Arg {
             match field.name {
                 // A term's regular expression may hold a comma.
                 "match" => list.value_parser(one_term),
-                _ => list.value_delimiter(',').value_parser(text),
+                _ => list.value_parser(comma_separated),
             }
         }
     }
@@ -99,7 +102,13 @@ fn value(field: &Field, matches: &ArgMatches) -> Option<Value> {
     if is_switch(field) {
         return matches.get_flag(field.name).then_some(Value::Bool(true));
     }
-    let mut values: Vec<Value> = matches.get_many(field.name)?.cloned().collect();
+    let given = matches.get_many::<Value>(field.name)?;
+    let items = given.flat_map(|value| {
+        value
+            .as_array()
+            .map_or(slice::from_ref(value), Vec::as_slice)
+    });
+    let mut values: Vec<Value> = items.cloned().collect();
     match field.kind {
         // An empty list must be spelt out, so that an unset shell variable cannot make one.
         FieldKind::List if values == ["[]"] => Some(Value::Array(Vec::new())),
@@ -112,10 +121,31 @@ fn checked_as<T: std::str::FromStr>(text: &str) -> Result<Value, T::Err> {
     text.parse::<T>().map(|_| text.into())
 }
 
-/// A list written as in YAML or SQL would otherwise be one term, which never matches.
+/// Splits at commas, but not at those of `network(address, 24)`.
+fn comma_separated(text: &str) -> Result<Value, Infallible> {
+    let mut in_parentheses = false;
+    let items = text.split(|character| {
+        in_parentheses = character == '(' || in_parentheses && character != ')';
+        character == ',' && !in_parentheses
+    });
+    Ok(items.collect())
+}
+
+/// A list written as in YAML or SQL would otherwise be one term, which never matches, and a term
+/// that the shell has split would be several.
 fn one_term(text: &str) -> Result<Value, &'static str> {
+    if matches!(text, "in" | "not" | "like" | "!=" | "!~") {
+        return Err(
+            "put quotes around a term that has spaces, as in --match 'plan in [pro, team]'",
+        );
+    }
     let before_regex = text.split('~').next().unwrap_or_default();
-    if text != "[]" && (text.starts_with(['[', '{']) || before_regex.contains(',')) {
+    // The service says what is wrong with a term that does not parse.
+    let has_list = || {
+        let is_list = |term: Term| matches!(term.test, Test::OneOf(_));
+        text.contains('[') && text.parse().map_or(true, is_list)
+    };
+    if text != "[]" && (text.starts_with(['[', '{']) || before_regex.contains(',') && !has_list()) {
         return Err(
             "give each term on its own, as in --match route=orders --match key; for a value with a comma, write key~a,b",
         );
