@@ -20,30 +20,56 @@ const MAX_RELOADS: u32 = 5;
 pub struct RuleSet {
     name: &'static str,
     size: u32,
-    /// Rule `n`'s term, and an entry that it matches.
+    /// Rule `n`'s terms, as YAML, and entries that it matches.
     nth: fn(u32) -> (String, String),
+    per: &'static str,
 }
 
 const TEN: RuleSet = RuleSet {
     name: "10 rules",
     size: 10,
     nth: exact,
+    per: "user",
 };
 pub const LARGE: [RuleSet; 3] = [
     RuleSet {
         name: "100,000 rules",
         size: 100_000,
         nth: exact,
+        per: "user",
     },
     RuleSet {
         name: "10,000 CIDRs",
         size: 10_000,
         nth: cidr,
+        per: "user",
     },
     RuleSet {
         name: "1,000 patterns",
         size: 1_000,
         nth: pattern,
+        per: "user",
+    },
+];
+/// What costs a call more than a plain term does.
+const DERIVED: [RuleSet; 3] = [
+    RuleSet {
+        name: "10,000 lists, each with a negation",
+        size: 10_000,
+        nth: list_and_negation,
+        per: "user",
+    },
+    RuleSet {
+        name: "1,000 templates",
+        size: 1_000,
+        nth: template,
+        per: "user, id",
+    },
+    RuleSet {
+        name: "10 rules, by lower() and network()",
+        size: 10,
+        nth: with_address,
+        per: "lower(user), network(address)",
     },
 ];
 
@@ -65,9 +91,28 @@ fn cidr(n: u32) -> (String, String) {
 fn pattern(n: u32) -> (String, String) {
     let term = match n % 2 {
         0 => format!("path=/shop{n}/*/items"),
-        _ => format!("path~/shop{n}/v[0-9]+/(items|orders)"),
+        _ => format!("'path~/shop{n}/v[0-9]+/(items|orders)'"),
     };
     (term, format!("path=/shop{n}/v2/items"))
+}
+
+fn list_and_negation(n: u32) -> (String, String) {
+    (
+        format!("'tenant in [s{n}, t{n}]', role != staff{n}"),
+        format!("tenant=t{n},role=guest"),
+    )
+}
+
+fn template(n: u32) -> (String, String) {
+    (
+        format!("'path like /shop{n}/{{id}}/items'"),
+        format!("path=/shop{n}/42/items"),
+    )
+}
+
+fn with_address(n: u32) -> (String, String) {
+    let (term, entry) = exact(n);
+    (term, format!("{entry},address=2001:db8:{n}::1"))
 }
 
 impl RuleSet {
@@ -75,9 +120,9 @@ impl RuleSet {
         let rules = (0..lab.size(self.size)).map(|n| {
             let (term, _) = (self.nth)(n);
             format!(
-                "- {{name: r{}-{n}, match: ['{term}', user], per: [user], \
+                "- {{name: r{}-{n}, match: [{term}, user], per: [{}], \
                  rate: 100, period: 1d, burst: 100000}}\n",
-                self.size
+                self.size, self.per
             )
         });
         rules.collect()
@@ -92,7 +137,7 @@ impl RuleSet {
 
 pub async fn many(lab: &Lab) -> Result<()> {
     let mut cases = Vec::new();
-    for set in [TEN].iter().chain(&LARGE) {
+    for set in [TEN].iter().chain(&LARGE).chain(&DERIVED) {
         let settings = lab.settings().rules(&format!("rules:\n{}", set.yaml(lab)));
         cases.push(Case::new(
             set.name,
