@@ -100,7 +100,7 @@ async fn plans_with_a_daily_quota_and_a_customer_override() {
 #[tokio::test]
 async fn failed_logins_by_address_and_account() {
     let kitchen = Kitchen::with_recipe("login-account").await;
-    let log_in = async |account: &str, address, succeeds: bool| {
+    let log_in = async |account: &str, address: &str, succeeds: bool| {
         let allowed = kitchen
             .ask(call("login", account), ("address", address))
             .await
@@ -117,11 +117,21 @@ async fn failed_logins_by_address_and_account() {
     for attempt in 0..30 {
         assert!(log_in("ann", "192.0.2.1", true).await);
         assert_eq!(
-            log_in("bob", ["192.0.2.2", "192.0.2.3"][attempt % 2], false).await,
+            log_in(
+                ["bob@x.test", "Bob@x.test "][attempt % 2],
+                &format!("192.0.3.{attempt}"),
+                false
+            )
+            .await,
             attempt < 5
         );
         assert_eq!(
-            log_in(&format!("guess-{attempt}"), "192.0.2.4", false).await,
+            log_in(
+                &format!("guess-{attempt}"),
+                &format!("2001:db8::{attempt}"),
+                false
+            )
+            .await,
             attempt < 20
         );
     }
