@@ -2,11 +2,16 @@
 
 use std::str::FromStr;
 
-use super::{Entry, Inherited, RuleError};
+use super::{Entry, Inherited};
 use crate::engine::bucket::{Alignment, Anchor, Zone};
 
 /// No zone's name and no time is longer.
 const MAX_VALUE_BYTES: usize = 64;
+
+/// A field, its text, and what to write in its place.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("`{0}` cannot be {1:?}: {2}")]
+pub struct BadAlignment(&'static str, String, String);
 
 #[derive(Debug)]
 pub struct Aligner {
@@ -21,7 +26,7 @@ enum Source<T> {
 }
 
 impl Aligner {
-    pub(super) fn new(fields: &Inherited) -> Result<Self, RuleError> {
+    pub(super) fn new(fields: &Inherited) -> Result<Self, BadAlignment> {
         Ok(Self {
             zone: Source::new("time_zone", fields.time_zone.as_deref())?,
             anchor: Source::new("starts_at", fields.starts_at.as_deref())?,
@@ -47,11 +52,11 @@ impl Aligner {
 }
 
 impl<T: Copy + FromStr<Err: ToString>> Source<T> {
-    fn new(field: &'static str, text: Option<&str>) -> Result<Self, RuleError> {
+    fn new(field: &'static str, text: Option<&str>) -> Result<Self, BadAlignment> {
         let Some(text) = text.map(str::trim) else {
             return Ok(Self::Stated(None));
         };
-        let bad = |advice: String| RuleError::Alignment(field, text.to_owned(), advice);
+        let bad = |advice: String| BadAlignment(field, text.to_owned(), advice);
         match text.strip_prefix('$') {
             Some(key) if key.is_empty() || key.contains([' ', '{', '(']) => Err(bad(
                 "write `$` and the key of an entry, such as $billing_start".into(),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::aligner::Aligner;
+use super::aligner::{Aligner, BadAlignment};
 use super::effect::Effect;
 use super::per_key::{PerError, PerKey};
 use super::spec::{Definition, MAX_NAME, Origin, RuleSpec, fits_name};
@@ -43,8 +43,8 @@ pub enum RuleError {
     LongLockout,
     #[error("a concurrency rule gives each call one slot, so it cannot have `{0}`")]
     NotForConcurrency(&'static str),
-    #[error("`{0}` cannot be {1:?}: {2}")]
-    Alignment(&'static str, String, String),
+    #[error(transparent)]
+    Alignment(#[from] BadAlignment),
     #[error(
         "`{0}` says when a window starts, so it needs `algorithm: fixed_window` or `sliding_window`"
     )]
