@@ -160,7 +160,7 @@ impl Counts {
         }
         let has_room = self.hits_by_value.len() < MAX_VALUE_PATHS;
         let hits = match has_room
-            .then(|| leaf.metric_path(&descriptor.entries, undotted))
+            .then(|| leaf.metric_path(descriptor.sent(), undotted))
             .flatten()
         {
             Some(path) => self.hits_by_value.entry((id.clone(), path)).or_default(),

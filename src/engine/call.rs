@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::engine::rules::{DEFAULT_DOMAIN, Descriptor, Entry};
+use crate::engine::rules::{DEFAULT_DOMAIN, Descriptor, Entry, OverBudget, WorkBudget};
 
 const MAX_DESCRIPTORS: usize = 1024;
 const MAX_ENTRIES: usize = 64;
@@ -15,6 +15,8 @@ pub struct Call {
     pub(crate) descriptors: Vec<Descriptor>,
     /// Its one descriptor starts with `route` and `key`, and the default limit may apply.
     pub(crate) by_route_and_key: bool,
+    /// What the lookup of its callers has left for matching, if there was one.
+    pub(super) budget_left: Option<WorkBudget>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -89,6 +91,7 @@ impl Call {
             domain,
             descriptors,
             by_route_and_key: false,
+            budget_left: None,
         })
     }
 
@@ -135,6 +138,15 @@ impl Call {
         &self.descriptors
     }
 
+    /// The same call at no cost, which tells the balances.
+    pub fn at_no_cost(&self) -> Self {
+        let mut call = self.clone();
+        for descriptor in &mut call.descriptors {
+            (descriptor.cost, descriptor.costs) = (Some(0), Vec::new());
+        }
+        call
+    }
+
     /// About how many bytes it takes up.
     pub fn size(&self) -> usize {
         let entries = self.descriptors.iter().flat_map(|d| &d.entries);
@@ -142,9 +154,17 @@ impl Call {
         self.domain.len() + sizes.sum::<usize>()
     }
 
-    /// The `route` and `key` entries of a backend's call.
+    /// The work that matching it may take.
+    pub(super) fn budget(&self) -> Result<WorkBudget, OverBudget> {
+        let whole = || WorkBudget::for_call(self.size());
+        let mut budget = self.budget_left.clone().unwrap_or_else(whole);
+        // A spent budget denies the call even where there is no rule to match.
+        budget.spend(1).map(|()| budget)
+    }
+
+    /// The `route` and `key` entries of a backend's call, as it was sent.
     pub fn route_and_key_entries(&self) -> Option<&[Entry]> {
         self.by_route_and_key
-            .then(|| &self.descriptors[0].entries[..2])
+            .then(|| &self.descriptors[0].sent()[..2])
     }
 }

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::bound::{CallBound, MAX_CHARGES};
 use super::{Call, DecidedBy, Decision, Descriptor, Policy, Verdict};
 use crate::engine::bucket::{Action, Algorithm, Charge, Hold, Limit, Outcome, Role, admits};
-use crate::engine::rules::{Applying, Effect, Entry, OverBudget, RuleSet, WorkBudget};
+use crate::engine::rules::{Applying, Effect, Entry, OverBudget, RuleSet};
 
 pub struct Plan<'a> {
     verdicts: Vec<Verdict<'a>>,
@@ -85,7 +85,7 @@ impl<'a> Plan<'a> {
     }
 
     fn add_matching(&mut self, rules: &'a RuleSet, call: &Call) -> Result<(), OverBudget> {
-        let budget = &mut WorkBudget::for_call(call.size());
+        let budget = &mut call.budget()?;
         let matcher = rules.matchers().get(&call.domain);
         let by_matcher = matcher.map(|matcher| matcher.find(&call.descriptors, budget));
         let mut by_matcher = by_matcher.transpose()?.map(IntoIterator::into_iter);
@@ -111,6 +111,7 @@ impl<'a> Plan<'a> {
             // A settlement is never denied.
             let is_wanted = |found: &&Applying| !(call.descriptors[at].settles && is_block(found));
             for &found in applying.iter().chain(&further).filter(is_wanted) {
+                let entries = found.rule.entries_of(&call.descriptors[at]);
                 found.rule.pay_for_verdict(entries, budget)?;
                 self.add(call, at, found, entries);
             }

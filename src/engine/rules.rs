@@ -31,7 +31,7 @@ mod work;
 
 pub use address::addresses;
 pub use applying::Applying;
-pub use descriptor::{Descriptor, Entry};
+pub use descriptor::{Descriptor, Entry, Lookups};
 pub use effect::Effect;
 pub use field::{Field, FieldKind, Presence};
 pub use keyword::find_keyword;

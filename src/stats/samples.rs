@@ -65,7 +65,7 @@ impl Sample {
     fn new(call: &Call, descriptor: usize) -> Self {
         let mut lines = String::with_capacity(64);
         push_printable(&mut lines, call.domain.as_bytes(), MAX_TEXT_BYTES);
-        let entries = call.descriptors[descriptor].entries.iter();
+        let entries = call.descriptors[descriptor].sent().iter();
         push_entries(
             &mut lines,
             '\n',
@@ -118,7 +118,9 @@ impl Samples {
         };
         let entries = match call.route_and_key_entries() {
             Some(route_and_key) if verdict.rule.is_default_limit() => route_and_key,
-            _ => &call.descriptors[verdict.descriptor].entries,
+            _ => verdict
+                .rule
+                .entries_of(&call.descriptors[verdict.descriptor]),
         };
         let mut caller = String::with_capacity(32);
         let values = verdict.rule.per_values(entries);

@@ -106,7 +106,7 @@ impl Matcher for Tree {
     ) -> Result<SmallVec<Option<Applying<'_>>, 4>, OverBudget> {
         let limit_of = |descriptor: &Descriptor| match descriptor.limit {
             Some(_) => Ok(None),
-            None => self.limit_of(&descriptor.entries, budget),
+            None => self.limit_of(descriptor.sent(), budget),
         };
         let mut limits: SmallVec<_, 4> =
             descriptors.iter().map(limit_of).collect::<Result<_, _>>()?;

@@ -5,9 +5,12 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use sha2::{Digest, Sha256};
 
-use super::spec::{CallerError, MAX_VALUE};
+use super::error::{CallerError, MAX_VALUE};
 use crate::engine::rules::addresses;
+
+const DIGEST_PREFIX: &str = "sha256:";
 
 /// It has no `Display`, and its `Debug` hides it, because it may be an API key.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -26,9 +29,23 @@ impl CallerValue {
             Self::Exact(text) => text.clone(),
             Self::Range(net) if net.prefix_len() == net.max_prefix_len() => net.addr().to_string(),
             Self::Range(net) => net.to_string(),
-            Self::Digest(digest) => format!("sha256:{}", hex::encode(digest)),
+            Self::Digest(digest) => format!("{DIGEST_PREFIX}{}", hex::encode(digest)),
         }
     }
+}
+
+/// What a row is known by in place of its `value`, as `rategate.caller_digest` has it in SQL.
+pub(super) fn row_digest(value: &str) -> [u8; 32] {
+    let stated = value.strip_prefix(DIGEST_PREFIX).and_then(read_digest);
+    stated.unwrap_or_else(|| sha256(value.as_bytes()))
+}
+
+pub(super) fn sha256(bytes: &[u8]) -> [u8; 32] {
+    Sha256::digest(bytes).into()
+}
+
+fn read_digest(digits: &str) -> Option<[u8; 32]> {
+    hex::FromHex::from_hex(digits).ok()
 }
 
 impl FromStr for CallerValue {
@@ -38,10 +55,10 @@ impl FromStr for CallerValue {
         if !(1..=MAX_VALUE).contains(&text.len()) || text.contains(char::is_control) {
             return Err(CallerError::Value);
         }
-        if let Some(digits) = text.strip_prefix("sha256:") {
-            let mut digest = [0; 32];
-            hex::decode_to_slice(digits, &mut digest).map_err(|_| CallerError::Digest)?;
-            return Ok(Self::Digest(digest));
+        if let Some(digits) = text.strip_prefix(DIGEST_PREFIX) {
+            return read_digest(digits)
+                .map(Self::Digest)
+                .ok_or(CallerError::Digest);
         }
         if let Some(range) = addresses(text.as_bytes()) {
             return Ok(Self::Range(range));

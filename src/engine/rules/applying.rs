@@ -1,7 +1,7 @@
 //! A rule as it applies to one descriptor.
 
 use super::naming::shadow_bucket;
-use super::{Effect, Entry, Rule};
+use super::{Descriptor, Effect, Entry, Rule};
 use crate::engine::bucket::{BucketId, Limit, Role};
 
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +58,17 @@ impl<'a> Applying<'a> {
         match inherits {
             true => (shadow_bucket(&reported.id.name, bucket), Some(bucket)),
             false => (bucket, None),
+        }
+    }
+}
+
+impl Rule {
+    /// The entries from which its bucket is named. A rule with no `per` counts by all of them, so
+    /// an added one would give the caller a fresh bucket at each change of their row.
+    pub fn entries_of<'a>(&self, descriptor: &'a Descriptor) -> &'a [Entry] {
+        match self.written() {
+            Some(_) => &descriptor.entries,
+            None => descriptor.sent(),
         }
     }
 }

@@ -8,7 +8,7 @@ const STEPS_A_CALL: usize = 10_000_000;
 /// Lets the largest call be searched once and hashed for a few rules.
 const STEPS_A_BYTE: usize = 8;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct WorkBudget {
     left: usize,
 }
@@ -18,6 +18,8 @@ pub struct WorkBudget {
 pub struct OverBudget;
 
 impl WorkBudget {
+    pub const SPENT: Self = Self { left: 0 };
+
     pub fn for_call(bytes: usize) -> Self {
         let left = STEPS_A_CALL + STEPS_A_BYTE * bytes;
         Self { left }
@@ -29,7 +31,7 @@ impl WorkBudget {
     }
 
     #[inline]
-    pub(super) fn spend(&mut self, steps: usize) -> Result<(), OverBudget> {
+    pub(in crate::engine) fn spend(&mut self, steps: usize) -> Result<(), OverBudget> {
         self.left = self.left.checked_sub(steps).ok_or(OverBudget)?;
         Ok(())
     }
