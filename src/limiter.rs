@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
+use jiff::Timestamp;
 
 pub use self::snapshot::Snapshot;
 use crate::engine::bucket::{Action, BucketId, Charge, Outcome, Role};
@@ -77,6 +78,13 @@ impl Limiter {
             self.snapshot.store(Some(snapshot.clone()));
             snapshot
         }))
+    }
+
+    /// Adds the entries of the call's callers. Do this once, after [`Self::rules`] has shown that
+    /// the sources have loaded.
+    pub fn look_up(&self, call: &mut Call) {
+        let callers = self.shared.catalog.callers.load();
+        callers.look_up(call, Timestamp::now);
     }
 
     /// Decides a call and counts it.

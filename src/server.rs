@@ -96,8 +96,7 @@ impl Server {
             thread.spawn(files.watch(catalog.add_source(path.display().to_string()), interval));
         }
         if let Some(database) = self.database.clone() {
-            let source = catalog.add_source(database.to_string());
-            thread.spawn(postgres::watch(database, source, interval));
+            thread.spawn(postgres::watch(database, catalog, interval));
         }
         let (xds_server, options) = (
             self.settings.xds.xds_server.as_ref(),

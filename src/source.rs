@@ -1,6 +1,7 @@
-//! Where rules come from. Each source reports what it holds to the [`Catalog`], which builds the live snapshot.
+//! Where rules and callers come from. Each source reports what it holds to the [`Catalog`], which builds the live snapshot.
 
 mod background;
+mod callers;
 mod catalog;
 mod change;
 pub mod files;

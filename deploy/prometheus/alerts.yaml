@@ -51,8 +51,8 @@ groups:
 
       - alert: RategateRulesRejected
         expr: >
-          max by (job) (rategate_rules_rejected) > 0
+          max by (job) (rategate_rules_rejected) > 0 or max by (job) (rategate_callers_rejected) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: A rule or a file is invalid. `rategate status` names it.
+          summary: A rule, a caller or a file is invalid. `rategate status` names it.

@@ -64,4 +64,4 @@ tests:
         exp_alerts:
           - exp_labels: {job: ill, severity: warning}
             exp_annotations:
-              summary: A rule or a file is invalid. `rategate status` names it.
+              summary: A rule, a caller or a file is invalid. `rategate status` names it.

@@ -102,7 +102,7 @@ impl Api {
         }
     }
 
-    /// Gives a call its rules and its memory, or refuses it.
+    /// Gives a call its rules, its callers' entries and its memory, or refuses it.
     #[inline]
     fn accept(
         &self,
@@ -110,8 +110,9 @@ impl Api {
         Envelope { share, span, .. }: &mut Envelope,
     ) -> Result<(Call, Arc<Snapshot>), Status> {
         let mut refuse = |status| trace::failed(span, self.refuse(status));
-        let call = call.map_err(|error| refuse(error.into()))?;
+        let mut call = call.map_err(|error| refuse(error.into()))?;
         let rules = self.limiter.rules().map_err(|error| refuse(error.into()))?;
+        self.limiter.look_up(&mut call);
         share
             .grow(call.size() + call.descriptors().len() * DESCRIPTOR_BYTES)
             .map_err(|error| refuse(error.into()))?;

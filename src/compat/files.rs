@@ -7,13 +7,14 @@ use serde::{Deserialize, Deserializer};
 use serde_saphyr::Spanned;
 
 use super::tree::{NodeSpec, TreeOptions, TreeSpec};
+use crate::engine::callers::CallerSpec;
 use crate::engine::rules::{Origin, RuleSpec};
 use crate::source::LoadedRules;
 use crate::source::yaml::{self, FileError, FileFormat, NO_DOMAIN, RuleFiles};
 
 /// Where the fields of envoyproxy/ratelimit's format go. That service ignores one that is misplaced.
 const PLACES: [(&[&str], &str); 4] = [
-    (&["rules", "domain"], "at the top of the file"),
+    (&["rules", "callers", "domain"], "at the top of the file"),
     (
         &["unit", "requests_per_unit", "unlimited", "name", "replaces"],
         "directly under `rate_limit`",
@@ -48,6 +49,7 @@ struct Document {
     #[serde(default, deserialize_with = "yaml::stated_domain")]
     domain: Option<String>,
     rules: Option<Vec<Spanned<RuleSpec>>>,
+    callers: Option<Vec<Spanned<CallerSpec>>>,
     #[serde(default, deserialize_with = "stated_descriptors")]
     descriptors: Option<Vec<NodeSpec>>,
 }
@@ -81,10 +83,13 @@ impl EitherFormat {
         for Document {
             domain,
             rules,
+            callers,
             descriptors,
         } in yaml::documents(path, bytes, misplaced)?
         {
-            let domain_alone = self.as_ratelimit && rules.is_none();
+            let has_ours = rules.is_some() || callers.is_some();
+            yaml::add_callers(&mut all, path, domain.as_deref(), callers)?;
+            let domain_alone = self.as_ratelimit && !has_ours;
             match descriptors.or(domain_alone.then(Vec::new)) {
                 Some(descriptors) => all.matchers.push(Arc::new(TreeSpec {
                     // A missing domain makes the whole file unreadable, so that its last good
@@ -99,7 +104,7 @@ impl EitherFormat {
                     },
                     options: self.options,
                 })),
-                None if rules.is_none() => return Err(FileError::no_rules(path)),
+                None if !has_ours => return Err(FileError::no_rules(path)),
                 None => {}
             }
             if let Some(rules) = rules {

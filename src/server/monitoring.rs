@@ -115,7 +115,7 @@ async fn readyz(State(monitoring): State<Arc<Monitoring>>) -> (StatusCode, &'sta
         true => (StatusCode::OK, "ok\n"),
         false => (
             StatusCode::SERVICE_UNAVAILABLE,
-            "loading rules, or shutting down\n",
+            "loading rules or callers, or shutting down\n",
         ),
     }
 }
@@ -168,6 +168,11 @@ fn describe() {
             "0 while Redis cannot be reached, or has failed a call in the last 5 s",
         ),
         ("rategate_local_buckets", "Buckets in this process's memory"),
+        ("rategate_callers_loaded", "Valid callers, expired or not"),
+        (
+            "rategate_callers_rejected",
+            "Callers in Postgres that are invalid now",
+        ),
         ("rategate_rules_loaded", "Active rules"),
         (
             "rategate_rules_rejected",

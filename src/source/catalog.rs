@@ -11,18 +11,21 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 
+use super::callers::LiveCallers;
 use super::in_background;
 use super::pacing::Pacing;
+use crate::engine::callers::CallerSpec;
 use crate::engine::rules::{Definition, MatcherSpec, Origin, RuleError, RuleSet};
 
 /// A broken import can reject thousands of rules at once.
-const MAX_LOGGED_REJECTIONS: usize = 20;
+pub(super) const MAX_LOGGED_REJECTIONS: usize = 20;
 
 /// A rule's domain and name.
 pub type RuleKey = (String, String);
 
 #[derive(Default)]
 pub struct Catalog {
+    pub callers: LiveCallers,
     live: ArcSwapOption<RuleSet>,
     sources: Mutex<Vec<Source>>,
     changed: Notify,
@@ -58,6 +61,8 @@ pub struct SourceStatus {
 pub struct LoadedRules {
     pub definitions: Vec<Arc<Definition>>,
     pub matchers: Vec<Arc<dyn MatcherSpec>>,
+    /// Those of files, which are all valid. A list for each document.
+    pub callers: Vec<Arc<[CallerSpec]>>,
     /// The domains that files name at their top, with rules or without.
     pub domains: Vec<String>,
     pub unreadable: Vec<String>,
@@ -75,6 +80,7 @@ impl<'a> FromIterator<&'a LoadedRules> for LoadedRules {
         for part in parts {
             all.definitions.extend_from_slice(&part.definitions);
             all.matchers.extend_from_slice(&part.matchers);
+            all.callers.extend_from_slice(&part.callers);
             all.domains.extend_from_slice(&part.domains);
             all.unreadable.extend_from_slice(&part.unreadable);
             all.last_good.extend_from_slice(&part.last_good);
@@ -93,6 +99,16 @@ pub struct BadStart(pub Vec<String>);
 impl Catalog {
     /// No snapshot is built until every source added has loaded.
     pub fn add_source(self: &Arc<Self>, name: String) -> SourceHandle {
+        self.add(format!("rules from {name}"), name)
+    }
+
+    /// The same for a source that holds only callers.
+    pub fn add_callers_source(self: &Arc<Self>, place: &str) -> SourceHandle {
+        let name = format!("callers from {place}");
+        self.add(name.clone(), name)
+    }
+
+    fn add(self: &Arc<Self>, subject: String, name: String) -> SourceHandle {
         let mut sources = self.sources.lock();
         sources.push(Source {
             status: SourceStatus {
@@ -104,6 +120,7 @@ impl Catalog {
         SourceHandle {
             catalog: self.clone(),
             source: sources.len() - 1,
+            subject,
         }
     }
 
@@ -117,8 +134,9 @@ impl Catalog {
         self.loaded.wait().await;
     }
 
-    /// Makes the Postgres source read the rules now, since NOTIFY does not arrive everywhere.
+    /// Makes the Postgres sources look for changes now, since NOTIFY does not arrive everywhere.
     pub fn hurry(&self) {
+        self.callers.hurry.notify_one();
         self.hurry.notify_one();
     }
 
@@ -218,6 +236,7 @@ impl Catalog {
 
     /// Sets the gauges that describe the rules. Called before each scrape.
     pub fn update_metrics(&self) {
+        self.callers.update_metrics();
         let (sources, live) = (self.sources(), self.live());
         let unreadable: usize = sources.iter().map(|source| source.unreadable.len()).sum();
         let (loaded, rejected) = live
@@ -290,6 +309,8 @@ fn log_new_conflicts(rules: &RuleSet, previous: Option<&RuleSet>) {
 pub struct SourceHandle {
     catalog: Arc<Catalog>,
     source: usize,
+    /// What it reads, for the log.
+    subject: String,
 }
 
 impl SourceHandle {
@@ -316,6 +337,10 @@ impl SourceHandle {
         source.status.unreadable.clone_from(&loaded.unreadable);
         source.holds = Some(loaded);
         self.catalog.changed.notify_one();
+    }
+
+    pub(super) fn callers(&self) -> &LiveCallers {
+        &self.catalog.callers
     }
 
     /// Waits for [`Catalog::hurry`].
@@ -358,11 +383,7 @@ impl SourceHandle {
         let status = &mut self.catalog.sources.lock()[self.source].status;
         let error = error.to_string();
         if status.error.as_ref() != Some(&error) {
-            tracing::warn!(
-                error,
-                "cannot read rules from {}; trying again",
-                status.name
-            );
+            tracing::warn!(error, "cannot read {}; trying again", self.subject);
         }
         status.error = Some(error);
     }

@@ -1,4 +1,4 @@
-//! Rules from a YAML file or a folder of them, reloaded on change.
+//! Rules and callers from a YAML file or a folder of them, reloaded on change.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -12,6 +12,7 @@ use walkdir::WalkDir;
 
 use super::yaml::{FileError, FileFormat, MAX_FILE_BYTES, is_hidden};
 use super::{BadStart, LoadedRules, SourceHandle, in_background};
+use crate::engine::callers::CallerTable;
 
 /// An editor saves in several steps, and the state between them is not worth reading.
 const SETTLE: Duration = Duration::from_millis(100);
@@ -27,6 +28,13 @@ struct File {
     digest: Option<blake3::Hash>,
     /// Its last good rules, and why it cannot be read if it cannot.
     holds: LoadedRules,
+}
+
+/// What a refresh found to have changed.
+#[derive(Clone, Copy, Default)]
+struct Changed {
+    rules: bool,
+    callers: bool,
 }
 
 impl Files {
@@ -60,6 +68,7 @@ impl Files {
         if self.is_empty() {
             tracing::warn!("{} holds no rule files yet", self.root.display());
         }
+        self.publish_callers(&source).await;
         source.loaded(self.loaded(), Duration::ZERO);
         let touched = Arc::new(Notify::new());
         let _watcher = self.watcher(touched.clone()).inspect_err(|error| {
@@ -74,12 +83,25 @@ impl Files {
             let started = Instant::now();
             let changed;
             (changed, self) = in_background(move || (self.refresh(), self)).await;
+            if let Ok(Changed { callers: true, .. }) = changed {
+                self.publish_callers(&source).await;
+            }
             match changed {
-                Ok(true) => source.loaded(self.loaded(), started.elapsed()),
-                Ok(false) => source.unchanged(),
+                Ok(Changed { rules: true, .. }) => source.loaded(self.loaded(), started.elapsed()),
+                Ok(_) => source.unchanged(),
                 Err(error) => source.failed(&error),
             }
         }
+    }
+
+    async fn publish_callers(&self, source: &SourceHandle) {
+        let lists = self.loaded().callers;
+        let table = in_background(move || CallerTable::of(lists.iter().flat_map(|list| &**list)));
+        let table = Arc::new(table.await);
+        source
+            .callers()
+            .change(|all| all.from_files = table.clone())
+            .await;
     }
 
     fn watcher(&self, touched: Arc<Notify>) -> notify::Result<RecommendedWatcher> {
@@ -99,37 +121,55 @@ impl Files {
         Ok(watcher)
     }
 
-    /// Whether anything changed. A file that has left the folder takes its rules with it.
-    fn refresh(&mut self) -> Result<bool, FileError> {
+    /// A file that has left the folder takes its rules and callers with it.
+    fn refresh(&mut self) -> Result<Changed, FileError> {
         let paths = list(&self.root, &*self.format)
             .map_err(|e| FileError::new(&self.root.as_path().into(), None, e))?;
-        let mut changed = !self.known.keys().eq(&paths);
+        let other_files = !self.known.keys().eq(&paths);
+        let mut changed = Changed {
+            rules: other_files,
+            callers: other_files,
+        };
         self.known
             .retain(|path, _| paths.binary_search(path).is_ok());
         for path in paths {
-            changed |= self
-                .known
-                .entry(path.clone())
-                .or_default()
-                .refresh(&path, &*self.format);
+            let file = self.known.entry(path.clone()).or_default();
+            let Changed { rules, callers } = file.refresh(&path, &*self.format);
+            changed.rules |= rules;
+            changed.callers |= callers;
         }
         Ok(changed)
     }
 }
 
 impl File {
-    fn refresh(&mut self, path: &Arc<Path>, format: &dyn FileFormat) -> bool {
+    fn refresh(&mut self, path: &Arc<Path>, format: &dyn FileFormat) -> Changed {
         let bytes = read(path).map_err(|error| FileError::new(path, None, error));
         let digest = bytes.as_deref().ok().map(blake3::hash);
         if digest == self.digest && (digest.is_some() || !self.holds.unreadable.is_empty()) {
-            return false;
+            return Changed::default();
         }
         self.digest = digest;
         match bytes.and_then(|bytes| format.parse(path, &bytes)) {
-            Ok(parsed) => self.holds = parsed,
-            Err(error) => self.holds.unreadable = vec![error.to_string()],
+            Ok(new) => {
+                let (old, new) = (std::mem::replace(&mut self.holds, new), &self.holds);
+                let callers = old.callers != new.callers;
+                let same_rules = (&old.definitions, &old.domains)
+                    == (&new.definitions, &new.domains)
+                    && old.matchers.len() + new.matchers.len() + old.unreadable.len() == 0;
+                Changed {
+                    rules: !(callers && same_rules),
+                    callers,
+                }
+            }
+            Err(error) => {
+                self.holds.unreadable = vec![error.to_string()];
+                Changed {
+                    rules: true,
+                    callers: false,
+                }
+            }
         }
-        true
     }
 }
 

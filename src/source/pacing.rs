@@ -14,6 +14,10 @@ const REST_FACTOR: u32 = 2;
 /// A reload can also be slow because the CPU is busy or Postgres is, and edits must still get through.
 const LONGEST_REST: Duration = Duration::from_secs(10);
 
+pub(super) fn rest_after(reload: Duration) -> Duration {
+    LONGEST_REST.min(reload * REST_FACTOR)
+}
+
 #[derive(Default)]
 pub(super) struct Pacing {
     /// From a source's report of a change until the end of the next rest.
@@ -32,7 +36,7 @@ impl Pacing {
     /// Follows the building of a snapshot, which took this long.
     pub async fn rest(&self, building: Duration) {
         let reload = std::mem::take(&mut *self.reading.lock()) + building;
-        tokio::time::sleep(LONGEST_REST.min(reload * REST_FACTOR)).await;
+        tokio::time::sleep(rest_after(reload)).await;
         self.busy.send_replace(false);
     }
 

@@ -1,14 +1,17 @@
-//! Rules in Postgres.
+//! Rules and callers in Postgres.
 //!
 //! Every query runs inside a transaction and prepares no named statement, so that it works through
 //! PgBouncer in transaction mode.
 
+mod caller_log;
+mod caller_watch;
 mod database;
 mod editor;
 mod error;
 mod history;
 mod hosts;
 mod last_good;
+mod listener;
 mod row;
 mod schema;
 mod watch;

@@ -3,11 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_saphyr::{Error, FlowMap, MessageFormatter, Spanned, UserMessageFormatter};
 
 use super::LoadedRules;
+use crate::engine::callers::CallerSpec;
 use crate::engine::rules::{DEFAULT_DOMAIN, Definition, Origin, QUOTE_A_NEGATION, RuleSpec};
 
 /// About half a million rules.
@@ -50,7 +52,7 @@ pub(super) fn is_hidden(path: &Path) -> bool {
     name.as_encoded_bytes().starts_with(b".")
 }
 
-/// Files that hold a list of `rules`.
+/// Files that hold a list of `rules`, of `callers`, or both.
 pub struct RuleFiles;
 
 impl FileFormat for RuleFiles {
@@ -61,9 +63,19 @@ impl FileFormat for RuleFiles {
 
     fn parse(&self, path: &Arc<Path>, bytes: &[u8]) -> Result<LoadedRules, FileError> {
         let mut all = LoadedRules::default();
-        for Document { domain, rules } in documents(path, bytes, |_, _| None)? {
-            let rules = rules.ok_or_else(|| FileError::no_rules(path))?;
-            add_rules(&mut all, path, domain, rules);
+        for Document {
+            domain,
+            rules,
+            callers,
+        } in documents(path, bytes, |_, _| None)?
+        {
+            if rules.is_none() && callers.is_none() {
+                return Err(FileError::no_rules(path));
+            }
+            add_callers(&mut all, path, domain.as_deref(), callers)?;
+            if let Some(rules) = rules {
+                add_rules(&mut all, path, domain, rules);
+            }
         }
         Ok(all)
     }
@@ -102,6 +114,7 @@ struct Document {
     #[serde(default, deserialize_with = "stated_domain")]
     domain: Option<String>,
     rules: Option<Vec<Spanned<RuleSpec>>>,
+    callers: Option<Vec<Spanned<CallerSpec>>>,
 }
 
 /// Refuses a blank `domain`, as a template may leave. It would otherwise move the file's rules to
@@ -132,6 +145,35 @@ pub fn add_rules(
         let origin = Origin::File { path, line };
         all.definitions.push(Arc::new(Definition { spec, origin }));
     }
+}
+
+/// Adds one document's `callers`, under the `domain` at its top. One that is invalid fails the file.
+pub fn add_callers(
+    all: &mut LoadedRules,
+    path: &Arc<Path>,
+    domain: Option<&str>,
+    callers: Option<Vec<Spanned<CallerSpec>>>,
+) -> Result<(), FileError> {
+    let Some(callers) = callers else {
+        return Ok(());
+    };
+    let mut lines = HashMap::default();
+    let read = |caller: Spanned<CallerSpec>| {
+        let (line, mut spec) = (caller.referenced.line(), caller.value);
+        spec.domain = spec.domain.or(domain.map(str::to_owned));
+        let fail = |problem: String| FileError::new(path, Some(line), format!("caller: {problem}"));
+        let valid = spec.validate().map_err(|error| fail(error.to_string()))?;
+        let name = (valid.domain.to_owned(), valid.entry.to_owned(), valid.value);
+        match lines.insert(name, line) {
+            Some(first) => Err(fail(format!(
+                "line {first} has the same `entry` and `value`"
+            ))),
+            None => Ok(spec),
+        }
+    };
+    all.callers
+        .push(callers.into_iter().map(read).collect::<Result<_, _>>()?);
+    Ok(())
 }
 
 /// A file that holds these rules, one to a line.
@@ -246,9 +288,18 @@ fn unknown_field(field: &str, expected: &[&str]) -> String {
         .iter()
         .max_by_key(likeness)
         .filter(|known| likeness(known) >= 85);
+    // In a caller, what looks like a field may be an API key.
+    if expected.contains(&"adds") {
+        return format!(
+            "a caller has an unknown field; the fields are {}",
+            expected.join(", ")
+        );
+    }
     let hint = match synonym.map(|(_, ours)| ours).or(nearest) {
         _ if field.contains(['=', '~']) => "put the terms of `match` in brackets".to_owned(),
-        _ if field == "rules" => "it belongs at the top of the file, not in a rule".to_owned(),
+        _ if matches!(field, "rules" | "callers") => {
+            "it belongs at the top of the file, not in a rule".to_owned()
+        }
         Some(meant) => format!("did you mean `{meant}`?"),
         None if expected.contains(&"rules") => {
             let lists = expected.iter().filter(|field| **field != "domain");

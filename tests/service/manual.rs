@@ -90,8 +90,8 @@ fn every_metric_in_the_code_is_documented_and_no_other() {
         .map(|path| fs::read_to_string(path).unwrap())
         .collect();
     let [mut in_code, mut documented] = [names(&code, '"'), names(&page("metrics.md"), '`')];
-    // The channel on which Postgres announces changes.
-    in_code.retain(|name| name != "rategate_rules");
+    // The channels on which Postgres announces changes.
+    in_code.retain(|name| name != "rategate_rules" && name != "rategate_callers");
     for names in [&mut in_code, &mut documented] {
         names.sort();
         names.dedup();

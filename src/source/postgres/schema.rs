@@ -68,6 +68,13 @@ pub(super) async fn expect_data(connection: &mut PgConnection) -> Result<(), Dat
     expect(connection, have_keys).await
 }
 
+/// The same for the callers' tables, which a schema that is about to be migrated may lack.
+pub(super) async fn expect_callers(connection: &mut PgConnection) -> Result<(), DatabaseError> {
+    let have_keys = "SELECT count(*) = 2 FROM pg_index WHERE indisprimary AND indrelid IN \
+        (to_regclass('rategate.callers'), to_regclass('rategate.caller_changes'))";
+    expect(connection, have_keys).await
+}
+
 /// A restore adds the triggers last, and an edit before that would leave no history.
 pub(super) async fn expect_triggers(connection: &mut PgConnection) -> Result<(), DatabaseError> {
     let have_triggers = "SELECT count(*) = 5 FROM pg_trigger \

@@ -1,20 +1,20 @@
 //! Reads the rules on the timer and, sooner, on NOTIFY.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
-use sqlx::postgres::{PgListener, PgPoolOptions};
-use sqlx::{Acquire, PgConnection, query_as, raw_sql};
+use sqlx::{PgConnection, query_as, raw_sql};
+use tokio::sync::SetOnce;
 
-use super::database::{CONNECT_TIMEOUT, Database, WORK_TIMEOUT, migrate_and_close, within};
+use super::database::{Database, WORK_TIMEOUT, migrate_and_close, within};
 use super::error::DatabaseError;
+use super::listener::{Listener, POLL_TIMEOUT, pause_after};
 use super::schema::IfMissing;
-use super::{last_good, row, schema};
-use crate::source::{RuleKey, SourceHandle};
+use super::{caller_watch, last_good, row, schema};
+use crate::source::{Catalog, RuleKey, SourceHandle};
 
 const CHANNEL: &str = "rategate_rules";
-const POLL_TIMEOUT: Duration = Duration::from_secs(5);
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// One snapshot for the whole refresh. The lock keeps a restore from replacing the table meanwhile.
 const BEGIN: &str = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; \
@@ -37,23 +37,37 @@ const STAMP: &str = "SELECT stamp || concat( \
         xact IS NULL \
     FROM rategate.state";
 
-/// Keeps the catalog up to date, and never returns. While Postgres cannot be reached, the last
-/// good rules serve.
-pub async fn watch(database: Database, source: SourceHandle, interval: Duration) {
+/// Adds the database's rules and callers to the catalog's sources at once. The future keeps them up
+/// to date, and never ends. While Postgres cannot be reached, the last good ones serve.
+pub fn watch(
+    database: Database,
+    catalog: &Arc<Catalog>,
+    interval: Duration,
+) -> impl Future<Output = ()> + use<> {
+    let source = catalog.add_source(database.to_string());
+    let callers_source = catalog.add_callers_source(&database.to_string());
     let mut reader = Reader {
         source,
         stamp: None,
         has_rules: false,
         searched: HashSet::default(),
     };
-    loop {
-        match reader.follow(&database, interval).await {
-            // `NoSchema` advises a migration, which would make a restore in progress fail.
-            Err(DatabaseError::NoSchema) => reader.source.failed(&DatabaseError::Incomplete),
-            Err(error) => reader.source.failed(&error),
-            Ok(()) => {}
+    async move {
+        let migrated = SetOnce::new();
+        let rules = async {
+            loop {
+                let ended = reader.follow(&database, interval, &migrated).await;
+                pause_after(ended, &reader.source).await;
+            }
+        };
+        let callers = async {
+            migrated.wait().await;
+            caller_watch::watch(&database, callers_source, interval).await;
+        };
+        tokio::select! {
+            () = rules => {}
+            () = callers => {}
         }
-        tokio::time::sleep(RETRY_PAUSE).await;
     }
 }
 
@@ -67,12 +81,12 @@ struct Reader {
 }
 
 impl Reader {
-    /// One connection both listens and polls, so each poll proves that the listener is alive.
-    /// Returns once that connection is lost.
+    /// Returns once its connection is lost.
     async fn follow(
         &mut self,
         database: &Database,
         interval: Duration,
+        migrated: &SetOnce<()>,
     ) -> Result<(), DatabaseError> {
         // This also shows why Postgres cannot be reached, which the pool would hide.
         let (connection, host) = database.reach().await?;
@@ -83,31 +97,16 @@ impl Reader {
         if migrate_and_close(connection, if_missing).await? {
             tracing::info!("migrated the schema `rategate`");
         }
+        let _ = migrated.set(());
 
-        let pool = PgPoolOptions::new().max_connections(1);
-        let pool = pool.connect_lazy_with(host);
-        let mut listener = within(CONNECT_TIMEOUT, PgListener::connect_with(&pool)).await?;
-        listener.eager_reconnect(false);
-        match within(POLL_TIMEOUT, listener.listen(CHANNEL)).await {
-            // A standby cannot listen. The timer still works.
-            Err(DatabaseError::Sql(sqlx::Error::Database(error))) => {
-                tracing::warn!(%error, "cannot LISTEN; reading rules on the timer alone");
-            }
-            listening => listening?,
-        }
-
+        let mut listener = Listener::open(host, CHANNEL).await?;
         loop {
             self.source.rested().await;
-            while listener.next_buffered().is_some() {}
-            let mut transaction = within(POLL_TIMEOUT, listener.begin()).await?;
+            let mut transaction = listener.begin().await?;
             self.refresh(&mut transaction).await?;
             within(POLL_TIMEOUT, transaction.commit()).await?;
-            tokio::select! {
-                notified = listener.try_recv() => if notified?.is_none() {
-                    return Ok(());
-                },
-                () = self.source.hurried() => {}
-                () = tokio::time::sleep(interval) => {}
+            if !listener.wait(self.source.hurried(), interval).await? {
+                return Ok(());
             }
         }
     }
