@@ -12,6 +12,7 @@ mod grant;
 mod history;
 mod inspect;
 mod lint;
+mod lookups;
 mod misses;
 mod operations;
 mod reset;

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::error::{Error, Result};
-use super::inspect::{Question, callers_own_entries};
+use super::inspect::Question;
+use super::lookups::callers_own_entries;
 use super::operations::Operations;
 use crate::engine::Verdict;
 use crate::engine::bucket::{Algorithm, MAX_TOKENS, Role};
@@ -49,7 +50,8 @@ impl Operations {
                 "the amount must be from 1 to 10^12, or negative to take a grant back".into(),
             ));
         }
-        let (replica, rules, call) = (self.replica()?, self.snapshot().await?, call.look()?);
+        let (replica, rules) = (self.replica()?, self.snapshot().await?);
+        let (call, callers) = (call.look(&replica.limiter)?, self.live_callers()?);
         let decision = replica.limiter.dry_run(&rules, &call).await?;
         if decision.degraded {
             return Err(Error::Unavailable(
@@ -81,7 +83,7 @@ impl Operations {
             (Effect::Limit(limit), _) if limit.algorithm() == Algorithm::Concurrency => {
                 return refuse("counts calls at a time, which are never used up; add an override");
             }
-            (Effect::Limit(_), _) if callers_own_entries(verdict, &call).is_empty() => {
+            (Effect::Limit(_), _) if callers_own_entries(verdict, &call, &callers).is_empty() => {
                 return refuse(
                     "has one bucket for this caller and others, so a grant would go to all of them",
                 );

@@ -9,12 +9,15 @@ use utoipa::ToSchema;
 use super::browse::WrittenRules;
 use super::edit::Put;
 use super::error::{Error, Result};
+use super::lookups::{Lookup, callers_own_values, lookups};
 use super::misses::{Miss, misses};
 use super::operations::Operations;
 use super::words::{balance_in_words, in_utc};
 use crate::engine::bucket::{Micros, Role, Wait};
+use crate::engine::callers::Callers;
 use crate::engine::rules::{DEFAULT_DOMAIN, Effect, Entry, Mode, PerValue, RuleSpec};
 use crate::engine::{Call, Descriptor, Verdict};
+use crate::limiter::Limiter;
 use crate::stats::printable;
 
 /// A route/key call or, without `route`, one descriptor of Envoy's.
@@ -39,6 +42,9 @@ pub struct Explanation {
     pub allowed: bool,
     /// Redis gave no answer, so the balances are this replica's own, or unknown.
     pub degraded: bool,
+    /// The entries that were looked up among the callers, and what that added.
+    #[serde(default)]
+    pub lookups: Vec<Lookup>,
     pub applying: Vec<Applying>,
     /// The nearest rules that do not apply.
     pub misses: Vec<Miss>,
@@ -68,16 +74,18 @@ pub struct Applying {
 }
 
 impl Question {
-    fn call(&self) -> Result<Call> {
-        self.call_at(self.cost, self.costs.clone().into_iter().collect())
+    fn call(&self, limiter: &Limiter) -> Result<Call> {
+        let mut call = self.as_sent()?;
+        limiter.look_up(&mut call);
+        Ok(call)
     }
 
     /// The same call at no cost, which tells the balances.
-    pub(super) fn look(&self) -> Result<Call> {
-        self.call_at(Some(0), Vec::new())
+    pub(super) fn look(&self, limiter: &Limiter) -> Result<Call> {
+        self.call(limiter).map(|call| call.at_no_cost())
     }
 
-    fn call_at(&self, cost: Option<u64>, costs: Vec<(String, u64)>) -> Result<Call> {
+    fn as_sent(&self) -> Result<Call> {
         let entry = |text: &String| {
             let (key, value) = text
                 .split_once('=')
@@ -86,8 +94,8 @@ impl Question {
         };
         let descriptor = Descriptor {
             entries: self.entries.iter().map(entry).collect::<Result<_>>()?,
-            cost,
-            costs,
+            cost: self.cost,
+            costs: self.costs.clone().into_iter().collect(),
             ..Descriptor::default()
         };
         let domain = self.domain.clone().unwrap_or(DEFAULT_DOMAIN.to_owned());
@@ -109,13 +117,15 @@ impl Question {
 impl Operations {
     pub(super) async fn explain(&self, question: Question) -> Result<Explanation> {
         let (limiter, rules) = (&self.replica()?.limiter, self.snapshot().await?);
-        let (call, look) = (question.call()?, question.look()?);
+        let (call, callers) = (question.call(limiter)?, self.live_callers()?);
+        let look = call.at_no_cost();
         let decision = limiter.dry_run(&rules, &call).await?;
         let balances = limiter.dry_run(&rules, &look).await?;
 
         let written = WrittenRules::new(&rules);
         let verdicts = decision.verdicts.iter().zip(&balances.verdicts);
-        let limits = verdicts.map(|(verdict, look)| applying(verdict, look, &call, &written));
+        let limits =
+            verdicts.map(|(verdict, look)| applying(verdict, look, &call, &callers, &written));
         let found = rules.applying(call.domain(), &call.descriptors()[0].entries);
         let cost_rules = found
             .iter()
@@ -133,11 +143,12 @@ impl Operations {
         Ok(Explanation {
             allowed: decision.allowed,
             degraded: decision.degraded,
+            lookups: lookups(&call, &callers),
             applying: limits.chain(costs).collect(),
             misses: misses(
                 &rules,
                 call.domain(),
-                &call.descriptors()[0].entries,
+                &call.descriptors()[0],
                 Timestamp::now(),
             ),
         })
@@ -145,7 +156,13 @@ impl Operations {
 }
 
 /// `look` is the same rule's verdict on a call that costs nothing.
-fn applying(verdict: &Verdict, look: &Verdict, call: &Call, written: &WrittenRules) -> Applying {
+fn applying(
+    verdict: &Verdict,
+    look: &Verdict,
+    call: &Call,
+    callers: &Callers,
+    written: &WrittenRules,
+) -> Applying {
     let rule = verdict.rule;
     let seconds = |time: Micros| time as f64 / 1e6;
     let words = match (rule.definition(), verdict.effect) {
@@ -177,7 +194,7 @@ fn applying(verdict: &Verdict, look: &Verdict, call: &Call, written: &WrittenRul
         locked_until,
         rule: printable(&rule.id.name, usize::MAX),
         words,
-        raise: raise(verdict, call, written),
+        raise: raise(verdict, call, callers, written),
         verdict: match verdict.effect {
             Effect::Unlimited => "exempts",
             _ if verdict.passes() => "allows",
@@ -199,33 +216,16 @@ fn applying(verdict: &Verdict, look: &Verdict, call: &Call, written: &WrittenRul
     }
 }
 
-/// The entries that make the verdict's bucket this caller's own. None if others share it.
-pub(super) fn callers_own_entries<'a>(verdict: &Verdict, call: &'a Call) -> Vec<&'a Entry> {
-    let entries = &call.descriptors()[0].entries;
-    let own = callers_own_values(verdict, call).into_iter();
-    own.map(|per| &entries[per.position]).collect()
-}
-
-fn callers_own_values<'a>(verdict: &'a Verdict, call: &'a Call) -> Vec<PerValue<'a>> {
-    let (rule, entries) = (verdict.rule, &call.descriptors()[0].entries);
-    let is_own = |per: &PerValue| match call.route_and_key_entries() {
-        _ if per.is_catch_all() => false,
-        Some(_) => per.key == b"key",
-        None => per.key != b"route" && rule.tells_callers_apart(per),
-    };
-    rule.per_values(entries).filter(is_own).collect()
-}
-
 /// An edit that doubles this caller's limit. It changes the caller's own override if there is one,
 /// even an expired one, and otherwise adds an override.
-fn raise(verdict: &Verdict, call: &Call, written: &WrittenRules) -> Option<Put> {
+fn raise(verdict: &Verdict, call: &Call, callers: &Callers, written: &WrittenRules) -> Option<Put> {
     let (Effect::Limit(limit), Role::Enforce) = (verdict.effect, verdict.role) else {
         return None;
     };
     verdict.rule.family()?;
     let (old, own) = (
         &verdict.rule.definition()?.spec,
-        callers_own_values(verdict, call),
+        callers_own_values(verdict, call, callers),
     );
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     let term = |per: &PerValue| Some(per.term(&call.descriptors()[0].entries)?.to_string());

@@ -39,8 +39,9 @@ pub struct Miss {
     pub why: String,
 }
 
-/// The rules that nearly apply to `entries`, the nearest first, each with the reason why not.
-pub fn misses(rules: &RuleSet, domain: &str, entries: &[Entry], now: Timestamp) -> Vec<Miss> {
+/// The rules that nearly apply to a descriptor, the nearest first, each with the reason why not.
+pub fn misses(rules: &RuleSet, domain: &str, descriptor: &Descriptor, now: Timestamp) -> Vec<Miss> {
+    let entries = &descriptor.entries;
     let miss = |(domain, rule): (&str, &str), why| Miss {
         domain: domain.to_owned(),
         rule: rule.to_owned(),
@@ -56,7 +57,7 @@ pub fn misses(rules: &RuleSet, domain: &str, entries: &[Entry], now: Timestamp) 
         }
     }
     let matcher = rules.matchers().get(domain);
-    let why = matcher.and_then(|matcher| matcher.why_no_match(entries));
+    let why = matcher.and_then(|matcher| matcher.why_no_match(descriptor.sent()));
     misses.extend(why.map(|why| miss((domain, "(descriptors)"), why)));
 
     let active: HashSet<_> = rules
@@ -93,7 +94,7 @@ pub fn misses(rules: &RuleSet, domain: &str, entries: &[Entry], now: Timestamp) 
         misses.push(miss(spec.key(), why.to_owned()));
     }
     let descriptor = [Descriptor {
-        entries: entries.to_vec(),
+        entries: descriptor.sent().to_vec(),
         ..Descriptor::default()
     }];
     for (other, matcher) in rules
@@ -222,7 +223,7 @@ pub(super) fn names_others(term: &Term, entries: &[Entry]) -> bool {
     })
 }
 
-fn is_impersonal(key: &str) -> bool {
+pub(super) fn is_impersonal(key: &str) -> bool {
     let key = key.trim_start_matches(':');
     IMPERSONAL_KEYS
         .iter()

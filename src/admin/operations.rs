@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::error::{Error, Result};
+use crate::engine::callers::Callers;
 use crate::limiter::{Limiter, Shared};
 use crate::source::postgres::Database;
 use crate::stats::Stats;
@@ -29,6 +30,13 @@ impl Operations {
         self.database
             .as_ref()
             .ok_or_else(|| Error::Invalid(none.into()))
+    }
+
+    /// A copy, which shares the rows. While the live one is held, its source cannot go on.
+    pub(super) fn live_callers(&self) -> Result<Callers> {
+        Ok(Callers::clone(
+            &self.replica()?.shared.catalog.callers.load(),
+        ))
     }
 
     pub(super) fn replica(&self) -> Result<&Replica> {

@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::error::{Error, Result};
-use super::inspect::{Question, callers_own_entries};
+use super::inspect::Question;
+use super::lookups::{added_for, callers_own_entries};
 use super::operations::Operations;
 use crate::engine::bucket::{Algorithm, BucketId, Role};
 use crate::engine::rules::Effect;
@@ -118,7 +119,7 @@ impl Operations {
             (question.route, question.key) = (value(), value());
             question.entries = entries.collect();
         }
-        let call = question.look().ok()?;
+        let call = question.look(&replica.limiter).ok()?;
         let decision = replica.limiter.dry_run(&rules, &call).await.ok()?;
         // An example that was cut or escaped leads to another bucket.
         let look = decision
@@ -137,21 +138,24 @@ impl Operations {
         question: &Question,
         only: Option<&str>,
     ) -> Result<(Vec<BucketId>, Refilled)> {
-        let (rules, call) = (self.snapshot().await?, question.look()?);
-        let decision = self.replica()?.limiter.dry_run(&rules, &call).await?;
+        let (limiter, rules) = (&self.replica()?.limiter, self.snapshot().await?);
+        let (call, callers) = (question.look(limiter)?, self.live_callers()?);
+        let decision = limiter.dry_run(&rules, &call).await?;
 
-        let mut common: Vec<_> = call.descriptors()[0].entries.iter().collect();
+        let mut common: Vec<_> = call.descriptors()[0].sent().iter().collect();
         let (mut buckets, mut report) = (Vec::new(), Refilled::default());
         let wanted = decision
             .verdicts
             .iter()
             .filter(|v| only.is_none_or(|name| name == v.rule.id.name));
         for (verdict, bucket) in wanted.filter_map(|verdict| Some((verdict, verdict.bucket?))) {
-            let own = callers_own_entries(verdict, &call);
+            let own = callers_own_entries(verdict, &call, &callers);
             if is_for_slots(verdict) {
                 report.note(verdict, decision.degraded);
             } else if only.is_some() || !own.is_empty() {
-                common.retain(|entry| own.contains(entry));
+                // A key and its customer are one caller.
+                let as_sent = |&entry| added_for(entry, &call).unwrap_or(entry);
+                common.retain(|&entry| own.iter().map(as_sent).any(|own| own == entry));
                 buckets.push(bucket);
                 report.note(verdict, decision.degraded);
             } else {

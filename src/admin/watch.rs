@@ -20,12 +20,16 @@ pub struct Status {
     pub replica: String,
     /// Null until every source has loaded.
     pub rules: Option<usize>,
+    /// Valid callers, expired or not.
+    #[serde(default)]
+    pub callers: usize,
     /// Whether there is a Postgres to edit rules in.
     pub editable: bool,
     pub sources: Vec<Source>,
-    /// The first few invalid rules and files.
+    /// The first few invalid rules, callers and files.
     pub problems: Vec<String>,
-    /// The first few overrides that can never take effect, or that win or lose only by name.
+    /// The first few overrides that can never take effect, or that win or lose only by name,
+    /// and what to change about the callers' table.
     #[serde(default)]
     pub conflicts: Vec<String>,
     /// Null if the buckets are in this replica's memory.
@@ -123,14 +127,17 @@ impl Operations {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             replica: replica.name.clone(),
             rules: rules.as_ref().map(|rules| rules.count()),
+            callers: catalog.callers.load().count(),
             editable: self.database.is_some(),
             conflicts: rules
                 .iter()
                 .flat_map(|rules| rules.conflicts())
                 .cloned()
+                .chain(catalog.callers.warning().map(str::to_owned))
                 .collect(),
             problems: unreadable
                 .chain(invalid)
+                .chain(catalog.callers.problems(MAX_LISTED_PROBLEMS))
                 .take(MAX_LISTED_PROBLEMS)
                 .collect(),
             sources: Vec::from_iter(sources.into_iter().map(|source| {

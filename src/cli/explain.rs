@@ -92,6 +92,21 @@ fn print_explanation(explanation: &Explanation) -> io::Result<()> {
         _ => "",
     };
     say(format_args!("The call would be {verdict}{why}."))?;
+    if !explanation.lookups.is_empty() {
+        say("")?;
+        let rows = explanation.lookups.iter().map(|lookup| {
+            let mut adds = match (lookup.found, lookup.adds.is_empty()) {
+                (false, _) => "nothing: no caller has this value".to_owned(),
+                (true, true) => "nothing".to_owned(),
+                (true, false) => lookup.adds.join(" "),
+            };
+            if !lookup.replaces.is_empty() {
+                adds += &format!(" (in place of the call's {})", lookup.replaces.join(", "));
+            }
+            [lookup.entry.clone(), adds]
+        });
+        table(["LOOKED UP", "ADDS"], rows)?;
+    }
     if !explanation.applying.is_empty() {
         say("")?;
         let rows = explanation.applying.iter().map(|rule| {

@@ -133,6 +133,9 @@ impl ShowStatus {
                 ],
                 ["Rules".into(), rules],
             ];
+            if status.callers > 0 {
+                rows.push(["Callers".into(), counted(status.callers, "caller")]);
+            }
             rows.extend(status.sources.iter().map(|source| {
                 let age = source.age.map(|age| format!("read {} ago", seconds(age)));
                 [

@@ -9,6 +9,7 @@ mod support;
 mod admin;
 mod backend_api;
 mod call_bounds;
+mod callers;
 mod check_command;
 mod compression;
 mod deploy;

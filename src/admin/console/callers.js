@@ -75,7 +75,7 @@ export function explain(query) {
   return [h("h1", {}, "Explain"), card(null, form), answer ?? live(() => api("GET", "unmatched"), unmatched)];
 }
 
-function explanation(call, { allowed, degraded, applying, misses }, { editable }, refresh) {
+function explanation(call, { allowed, degraded, lookups, applying, misses }, { editable }, refresh) {
   const who = [call.route, call.key, ...call.entries].filter(Boolean).join(" ");
   const actions = ({ rule, remaining, limit, override }) => [
     editable && override && button("Raise", () => openForm(override.rule, override.version, refresh), { "aria-label": `Raise ${rule}` }),
@@ -92,8 +92,14 @@ function explanation(call, { allowed, degraded, applying, misses }, { editable }
   const verdict = ["The call would be ", h("span", { class: allowed ? "good" : "bad" }, allowed ? "allowed" : "denied"), " ", degraded && pill("decided without Redis", "warn")];
   return [
     card(verdict, table(columns, applying, "No rule applies.")),
+    lookups.length > 0 && card("Callers", table([["Looked up", ({ entry }) => entry], ["Adds", added, "text"]], lookups)),
     misses.length > 0 && card("Rules that do not apply", table([["Rule", ({ rule }) => rule], ["Why", ({ why }) => why, "text"]], misses)),
   ];
+}
+
+function added({ found, adds, replaces }) {
+  if (!found) return "Nothing: no caller has this value.";
+  return [h("code", {}, adds.join(" ") || "Nothing"), replaces.length > 0 && ` in place of the call's ${replaces.join(", ")}`];
 }
 
 function unmatched({ shapes }) {

@@ -25,8 +25,9 @@ function tile([key, title, tone], seconds) {
   return card(null, pill(title, tone), h("span", { class: "figure" }, number(shown), h("span", { class: "faint" }, " a second")));
 }
 
-function rulesTile({ rules }) {
-  return card(null, pill("Active rules", "info"), h("span", { class: "figure" }, rules == null ? "…" : number(rules)));
+function rulesTile({ rules, callers }) {
+  const withCallers = callers > 0 && h("span", { class: "faint" }, ` and ${number(callers)} ${callers === 1 ? "caller" : "callers"}`);
+  return card(null, pill("Active rules", "info"), h("span", { class: "figure" }, rules == null ? "…" : number(rules), withCallers));
 }
 
 function chart(seconds) {
