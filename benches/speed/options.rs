@@ -89,6 +89,8 @@ pub enum Suite {
     Rules,
     /// Reloading those rules under load
     Reload,
+    /// A million callers from Postgres, and 100,000 address ranges
+    Callers,
     /// 1, 16 and 1,000 connections, and mutual TLS
     Connections,
     /// A Redis Cluster of three, and a limit for all callers on it

@@ -1,6 +1,7 @@
 //! Runs each suite by its name. Outside `production`, targets against a peer were set for Limitador.
 
 mod admin;
+mod callers;
 mod cases;
 mod footprint;
 mod holds;
@@ -33,6 +34,7 @@ impl Suite {
             Self::Lone => latency::lone(lab).await,
             Self::Rules => rules::many(lab).await,
             Self::Reload => rules::reload(lab).await,
+            Self::Callers => callers::callers(lab).await,
             Self::Connections => transport::connections(lab).await,
             Self::Cluster => transport::cluster(lab).await,
             Self::Envoy => proxy::envoy(lab).await,
