@@ -30,6 +30,7 @@ mod validate;
 mod work;
 
 pub use address::addresses;
+pub(super) use address::range;
 pub use applying::Applying;
 pub use descriptor::{Descriptor, Entry, Lookups};
 pub use effect::Effect;

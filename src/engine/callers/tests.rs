@@ -121,6 +121,7 @@ fn the_narrowest_range_wins_whichever_source_has_it_and_then_the_files() {
     };
     for (address, added) in [
         ("10.2.0.1", " n=8"),
+        ("10.2.0.1:443", " n=8"),
         ("::ffff:10.1.0.1", " n=16"),
         ("10.1.1.0/24", " n=16"),
         ("10.0.0.0/7", " n=0"),

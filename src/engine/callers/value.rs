@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use sha2::{Digest, Sha256};
 
 use super::error::{CallerError, MAX_VALUE};
-use crate::engine::rules::addresses;
+use crate::engine::rules::range;
 
 const DIGEST_PREFIX: &str = "sha256:";
 
@@ -60,7 +60,7 @@ impl FromStr for CallerValue {
                 .map(Self::Digest)
                 .ok_or(CallerError::Digest);
         }
-        if let Some(range) = addresses(text.as_bytes()) {
+        if let Some(range) = range(text.trim()) {
             return Ok(Self::Range(range));
         }
         // As exact text, a mistyped range would leave a silent hole in a deny-list.
@@ -94,6 +94,8 @@ mod tests {
         let (upper, lower) = ("AB".repeat(32), "ab".repeat(32));
         for (text, expected) in [
             ("K_live/123", "K_live/123"),
+            ("192.0.2.4:80", "192.0.2.4:80"),
+            (" 192.0.2.4 ", "192.0.2.4"),
             ("192.0.2.4/32", "192.0.2.4"),
             ("::ffff:192.0.2.4", "192.0.2.4"),
             ("203.0.113.9/24", "203.0.113.0/24"),

@@ -17,7 +17,7 @@ pub fn addresses(value: &[u8]) -> Option<IpNet> {
 
 /// Reads a bare address or a CIDR, as a rule states one. A rule cannot test a port, so it must not
 /// seem to.
-pub(super) fn range(text: &str) -> Option<IpNet> {
+pub(in crate::engine) fn range(text: &str) -> Option<IpNet> {
     let net = match text.parse::<IpAddr>() {
         Ok(address) => address.into(),
         Err(_) => text.parse::<IpNet>().ok()?.trunc(),
