@@ -29,6 +29,7 @@ mod logs;
 mod manual;
 mod metrics;
 mod overload;
+mod plans;
 mod postgres_fields;
 mod postgres_forms;
 mod postgres_last_good;

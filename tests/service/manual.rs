@@ -6,7 +6,7 @@ use std::process::Command;
 
 use crate::support::{PROGRAM, Rategate, must_succeed, rategate, repo_path, run, tool};
 
-fn page(name: &str) -> String {
+pub fn page(name: &str) -> String {
     fs::read_to_string(repo_path("docs").join(name)).unwrap()
 }
 
@@ -27,9 +27,15 @@ fn pages() -> impl Iterator<Item = (PathBuf, String)> {
 }
 
 pub fn yaml_blocks(page: &str) -> impl Iterator<Item = &str> {
-    page.split("```yaml\n")
+    code_blocks(page, "yaml\n")
+}
+
+/// The fenced blocks that start with this text, less that text.
+pub fn code_blocks<'a>(page: &'a str, start: &str) -> impl Iterator<Item = &'a str> {
+    page.split("```")
         .skip(1)
-        .map(|block| block.split("```").next().unwrap())
+        .step_by(2)
+        .filter_map(move |block| block.strip_prefix(start))
 }
 
 /// A command's flags, and the commands below it.
