@@ -8,6 +8,7 @@ mod explain;
 mod fields;
 mod files;
 mod output;
+mod page;
 mod rules;
 mod set;
 mod status;

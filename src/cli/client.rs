@@ -180,6 +180,10 @@ impl ToRules {
 }
 
 impl Client {
+    pub fn prints_json(&self) -> bool {
+        self.json
+    }
+
     pub async fn fetch<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
         parse(&self.send(request).await?)
     }

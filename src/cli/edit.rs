@@ -6,6 +6,7 @@ use clap::Args;
 
 use super::client::ToRules;
 use super::output::{counted, note, say, table};
+use super::page::note_rest;
 use crate::admin::{Change, Edited};
 use crate::engine::rules::DEFAULT_DOMAIN;
 
@@ -51,12 +52,21 @@ impl Edit {
     }
 }
 
+/// For an edit of one rule.
 pub fn print_edit(edited: &Edited) -> io::Result<()> {
-    print_changes(&edited.changes)?;
-    edited
-        .warnings
-        .iter()
-        .for_each(|warning| note(format_args!("warning: {warning}")));
+    print_page_of_edit(edited, usize::MAX)
+}
+
+pub fn print_page_of_edit(edited: &Edited, lines: usize) -> io::Result<()> {
+    let Edited {
+        changes, warnings, ..
+    } = edited;
+    print_changes(&changes[..lines.min(changes.len())])?;
+    note_rest(lines, changes.len(), "change");
+    for warning in warnings.iter().take(lines) {
+        note(format_args!("warning: {warning}"));
+    }
+    note_rest(lines, warnings.len(), "warning");
     match (counted(edited.changes.len(), "change"), edited.revision) {
         _ if edited.changes.is_empty() => say("No changes."),
         (count, None) => say(format_args!("{count}, not made.")),

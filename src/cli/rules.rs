@@ -1,6 +1,6 @@
 //! `rategate rules`.
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -9,9 +9,10 @@ use clap::{Args, Subcommand};
 use hyper::Method;
 
 use super::client::{Request, ToRules};
-use super::edit::{Edit, Name, print_changes, print_edit};
+use super::edit::{Edit, Name, print_changes, print_edit, print_page_of_edit};
 use super::files::{self, Convert, Validate};
 use super::output::{counted, note, raw, say, table};
+use super::page::{Page, note_rest};
 use super::set::Set;
 use crate::admin::{Apply, Edited, Prune, Revisions, Rollback, RulePage, RuleView, Rules, in_utc};
 use crate::source::yaml;
@@ -31,6 +32,8 @@ pub enum Command {
         /// Only this domain's rules
         #[arg(long)]
         domain: Option<String>,
+        #[command(flatten)]
+        page: Page,
         #[command(flatten)]
         to: ToRules,
     },
@@ -105,6 +108,8 @@ pub enum Command {
         /// Its number, from `rules history`
         revision: i64,
         #[command(flatten)]
+        page: Page,
+        #[command(flatten)]
         edit: Edit,
     },
 }
@@ -120,6 +125,8 @@ pub struct Wanted {
     /// With --prune: of all other domains too
     #[arg(long, requires = "prune")]
     all_domains: bool,
+    #[command(flatten)]
+    page: Page,
 }
 
 impl Command {
@@ -127,14 +134,23 @@ impl Command {
     pub async fn run(self, prefer_service: bool) -> Result<bool> {
         let connect = |to: &ToRules| to.connect(prefer_service);
         let get = |path, query: &[_]| Request::new(Method::GET, path, query);
+        // Scripts search and save what `list` and `diff` print.
+        let is_piped = !io::stdout().is_terminal();
         match self {
-            Self::List { search, domain, to } => {
+            Self::List {
+                search,
+                domain,
+                page,
+                to,
+            } => {
+                let client = connect(&to)?;
+                let lines = page.lines(is_piped || client.prints_json());
                 let query = [
                     ("search", search),
                     ("domain", domain),
-                    ("limit", Some(u32::MAX.to_string())),
+                    ("limit", Some(lines.to_string())),
                 ];
-                connect(&to)?.show(get("rules", &query), print_list).await?;
+                client.show(get("rules", &query), print_list).await?;
             }
             Self::Get { rule, to } => drop(
                 connect(&to)?
@@ -156,14 +172,19 @@ impl Command {
                 let print = |all: &Rules| raw(yaml::write(&all.rules));
                 connect(&to)?.show(get("export", &[]), print).await?;
             }
-            Self::Apply { files, edit } => drop(files.apply(&edit, prefer_service).await?),
+            Self::Apply { files, edit } => {
+                let lines = files.page.lines(false);
+                files.apply(&edit, prefer_service, lines).await?;
+            }
             Self::Diff { files, to } => {
                 let edit = Edit {
                     dry_run: true,
                     author: None,
                     to,
                 };
-                return Ok(files.apply(&edit, prefer_service).await?.changes.is_empty());
+                let lines = files.page.lines(is_piped);
+                let edited = files.apply(&edit, prefer_service, lines).await?;
+                return Ok(edited.changes.is_empty());
             }
             Self::Validate(validate) => return validate.run(),
             Self::Convert(convert) => convert.run()?,
@@ -185,10 +206,15 @@ impl Command {
                     .show(get("history", &query), print_history)
                     .await?;
             }
-            Self::Rollback { revision, edit } => {
+            Self::Rollback {
+                revision,
+                page,
+                edit,
+            } => {
                 let request = Request::new(Method::POST, "rollback", &edit.query())
                     .body(&Rollback { revision })?;
-                connect(&edit.to)?.show(request, print_edit).await?;
+                let print = |edited: &_| print_page_of_edit(edited, page.lines(false));
+                connect(&edit.to)?.show(request, print).await?;
             }
         }
         Ok(true)
@@ -196,7 +222,7 @@ impl Command {
 }
 
 impl Wanted {
-    async fn apply(&self, edit: &Edit, prefer_service: bool) -> Result<Edited> {
+    async fn apply(&self, edit: &Edit, prefer_service: bool, lines: usize) -> Result<Edited> {
         let (start, client) = (Instant::now(), edit.to.connect(prefer_service)?);
         let files = files::read_for_postgres(&self.path)?;
         let prune = match (self.prune, self.all_domains) {
@@ -239,7 +265,7 @@ impl Wanted {
         let edited = tokio::select! {
             biased;
             never = progress => never,
-            edited = client.show(request, print_edit) => edited,
+            edited = client.show(request, |edited| print_page_of_edit(edited, lines)) => edited,
         };
         let edited =
             edited.map_err(|error| files::locate_faults(&files).map_or(error, Into::into))?;
@@ -269,7 +295,9 @@ fn print_list(page: &RulePage) -> io::Result<()> {
             limit,
         ]
     });
-    table(["DOMAIN", "NAME", "STATE", "SOURCE", "LIMIT"], rows)
+    table(["DOMAIN", "NAME", "STATE", "SOURCE", "LIMIT"], rows)?;
+    note_rest(page.rules.len(), page.total, "rule");
+    Ok(())
 }
 
 /// As a rule file.

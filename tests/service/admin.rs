@@ -8,6 +8,7 @@ mod editing;
 mod fields;
 mod files;
 mod history;
+mod paging;
 mod terms;
 
 use reqwest::Method;
