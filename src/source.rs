@@ -4,6 +4,7 @@ mod background;
 mod callers;
 mod catalog;
 mod change;
+pub mod csv;
 pub mod files;
 mod pacing;
 pub mod postgres;
