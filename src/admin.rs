@@ -3,6 +3,7 @@
 
 mod access;
 mod browse;
+mod callers;
 mod change;
 mod console;
 mod counts;
@@ -15,6 +16,7 @@ mod lint;
 mod lookups;
 mod misses;
 mod operations;
+mod progress;
 mod reset;
 mod review;
 mod routes;
@@ -26,6 +28,10 @@ use axum::{Router, middleware};
 
 pub use self::access::{BadToken, Token};
 pub use self::browse::{RulePage, RuleView, Rules};
+pub use self::callers::{
+    CallerEdited, CallerFilter, CallerName, CallerPage, CallerView, DeleteCaller, Imported,
+    MAX_CSV_BYTES, SetCaller,
+};
 pub use self::change::Change;
 pub use self::edit::{Apply, Edited, Prune, Put, Rollback};
 pub use self::grant::{Grant, Granted};
@@ -34,6 +40,7 @@ pub use self::inspect::{Explanation, Question};
 pub use self::lint::warning_for;
 pub use self::misses::may_show;
 pub use self::operations::{Operations, Replica};
+pub use self::progress::Progress;
 pub use self::reset::{Refilled, Reset};
 pub use self::routes::api;
 pub use self::watch::{Status, TopCallers, UnmatchedShapes};

@@ -1,5 +1,6 @@
 //! The command line: `rategate serve`, and the commands that operate it.
 
+mod callers;
 mod check;
 mod client;
 mod costs;
@@ -7,6 +8,7 @@ mod edit;
 mod explain;
 mod fields;
 mod files;
+mod import;
 mod output;
 mod page;
 mod rules;
@@ -69,6 +71,9 @@ Example:
     /// List, edit, validate and roll back rules
     #[command(subcommand)]
     Rules(Box<rules::Command>),
+    /// List, edit, import and export the callers, which give a key or an address its customer and plan
+    #[command(subcommand)]
+    Callers(Box<callers::Command>),
     /// Create or update the schema, for a service that runs with a read-only role
     #[command(
         after_help = "Example:\n  rategate migrate --database-url postgres://owner@localhost/limits"
@@ -127,6 +132,7 @@ async fn operate(command: Command, matches: &ArgMatches) -> anyhow::Result<bool>
         Command::Explain(explain) => return explain.run().await,
         Command::Status(status) => return status.run().await,
         Command::Rules(rules) => return rules.run(prefers_service(matches)).await,
+        Command::Callers(callers) => callers.run(prefers_service(matches)).await?,
         Command::Reset(reset) => return reset.run().await,
         Command::Usage(usage) => usage.run().await?,
         Command::Grant(grant) => grant.run().await?,

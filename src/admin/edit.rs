@@ -223,12 +223,7 @@ impl Operations {
         if options.dry_run {
             return Ok(Editor::for_reading(database).await?);
         }
-        // The CLI may be the first to use this database, so it creates the schema. A service did
-        // that when it started: if the schema is missing now, a restore is under way, and creating
-        // it would make the restore fail.
-        if self.replica.is_none() {
-            database.migrate().await?;
-        }
+        self.create_schema().await?;
         Ok(Editor::for_writing(database).await?)
     }
 

@@ -7,7 +7,9 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::engine::BadCall;
+use crate::engine::callers::CallerError;
 use crate::limiter::Unavailable;
+use crate::source::csv::Fault;
 use crate::source::postgres::DatabaseError;
 
 #[derive(Debug, thiserror::Error)]
@@ -42,6 +44,18 @@ impl From<Unavailable> for Error {
 
 impl From<BadCall> for Error {
     fn from(error: BadCall) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
+impl From<CallerError> for Error {
+    fn from(error: CallerError) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(error: Fault) -> Self {
         Self::Invalid(error.to_string())
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::error::{Error, Result};
+use super::progress::Imports;
 use crate::engine::callers::Callers;
 use crate::limiter::{Limiter, Shared};
 use crate::source::postgres::Database;
@@ -13,6 +14,7 @@ use crate::store::redis::RedisSettings;
 pub struct Operations {
     pub database: Option<Database>,
     pub replica: Option<Replica>,
+    pub imports: Imports,
 }
 
 /// The running service.
@@ -37,6 +39,16 @@ impl Operations {
         Ok(Callers::clone(
             &self.replica()?.shared.catalog.callers.load(),
         ))
+    }
+
+    /// The CLI may be the first to use this database, so it creates the schema. A service did that
+    /// when it started: if the schema is missing now, a restore is under way, and creating it would
+    /// make the restore fail.
+    pub(super) async fn create_schema(&self) -> Result<()> {
+        if self.replica.is_none() {
+            self.database()?.migrate().await?;
+        }
+        Ok(())
     }
 
     pub(super) fn replica(&self) -> Result<&Replica> {

@@ -3,24 +3,32 @@
 use std::sync::Arc;
 
 use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
 use axum::extract::{DefaultBodyLimit, FromRequest, FromRequestParts, Query, Request, State};
+use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
+use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::{IntoParams, OpenApi};
-use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouterExt};
 use utoipa_axum::routes;
 
 use super::browse::{Preview, RuleFilter, RuleName, RulePage, RuleView, Rules};
+use super::callers::{
+    CallerEdited, CallerFilter, CallerName, CallerPage, CallerView, DeleteCaller, ExportFilter,
+    ImportOptions, Imported, MAX_CSV_BYTES, SetCaller,
+};
 use super::edit::{Apply, EditOptions, Edited, Put, Rollback};
 use super::error::{Error, Failure, Result};
 use super::grant::{Grant, Granted};
 use super::history::{HistoryFilter, Revisions};
 use super::inspect::{Explanation, Question};
 use super::operations::Operations;
+use super::progress::Progress;
 use super::reset::{Refilled, Reset};
 use super::watch::{Status, TopCallers, TopFilter, Traffic, UnmatchedShapes};
 use crate::engine::rules::RuleSpec;
@@ -46,6 +54,14 @@ pub fn api(operations: Operations) -> Router {
         .routes(routes!(apply))
         .routes(routes!(history))
         .routes(routes!(rollback))
+        .routes(routes!(list_callers))
+        .routes(routes!(get_caller))
+        .routes(routes!(set_caller))
+        .routes(routes!(delete_caller))
+        .routes(
+            routes!(import_callers, import_progress).layer(DefaultBodyLimit::max(MAX_CSV_BYTES)),
+        )
+        .routes(routes!(export_callers))
         .routes(routes!(explain))
         .routes(routes!(reset))
         .routes(routes!(grant))
@@ -191,6 +207,73 @@ async fn rollback(
     Body(rollback): Body<Rollback>,
 ) -> Reply<Edited> {
     operations.rollback(rollback, options).await.map(Json)
+}
+
+/// A page of the callers from every source
+#[utoipa::path(post, path = "/api/v1/callers/list", request_body = CallerFilter, responses((status = 200, body = CallerPage)))]
+async fn list_callers(
+    State(operations): Shared,
+    Body(filter): Body<CallerFilter>,
+) -> Reply<CallerPage> {
+    operations.list_callers(filter).await.map(Json)
+}
+
+/// One caller, or the narrowest range around an address. It is a POST, so that no URL holds a key
+#[utoipa::path(post, path = "/api/v1/callers/get", request_body = CallerName, responses((status = 200, body = CallerView), (status = 404, body = Failure)))]
+async fn get_caller(State(operations): Shared, Body(name): Body<CallerName>) -> Reply<CallerView> {
+    operations.get_caller(name).await.map(Json)
+}
+
+/// Create a caller, or change the given parts of one
+#[utoipa::path(post, path = "/api/v1/callers/set", request_body = SetCaller, responses((status = 200, body = CallerEdited)))]
+async fn set_caller(
+    State(operations): Shared,
+    Params(NoParams {}): Params<NoParams>,
+    Body(set): Body<SetCaller>,
+) -> Reply<CallerEdited> {
+    operations.set_caller(set).await.map(Json)
+}
+
+/// Delete a caller
+#[utoipa::path(post, path = "/api/v1/callers/delete", request_body = DeleteCaller, responses((status = 200, body = CallerEdited), (status = 404, body = Failure)))]
+async fn delete_caller(
+    State(operations): Shared,
+    Params(NoParams {}): Params<NoParams>,
+    Body(delete): Body<DeleteCaller>,
+) -> Reply<CallerEdited> {
+    operations.delete_caller(delete).await.map(Json)
+}
+
+/// A `dry_run` that is put in the query, as it is for rules, must not make the change.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NoParams {}
+
+/// Write a CSV file's callers to Postgres, in one transaction
+#[utoipa::path(post, path = "/api/v1/callers/import", params(ImportOptions), request_body(content = String, content_type = "text/csv"), responses((status = 200, body = Imported)))]
+async fn import_callers(
+    State(operations): Shared,
+    Params(options): Params<ImportOptions>,
+    csv: std::result::Result<Bytes, BytesRejection>,
+) -> Reply<Imported> {
+    let csv = csv.map_err(|e| Error::Invalid(e.body_text()))?;
+    operations.import_callers(csv, options).await.map(Json)
+}
+
+/// How far the import on this replica has got
+#[utoipa::path(get, path = "/api/v1/callers/import", responses((status = 200, body = Progress)))]
+async fn import_progress(State(operations): Shared) -> Json<Progress> {
+    Json(operations.imports.progress())
+}
+
+/// The callers in Postgres as CSV
+#[utoipa::path(get, path = "/api/v1/callers/export", params(ExportFilter), responses((status = 200, body = String, content_type = "text/csv")))]
+async fn export_callers(
+    State(operations): Shared,
+    Params(filter): Params<ExportFilter>,
+) -> Result<impl IntoResponse> {
+    let csv = operations.export_callers(filter).await?;
+    Ok(([(CONTENT_TYPE, "text/csv; charset=utf-8")], csv))
 }
 
 /// The rules that apply to a call, and why others do not; it charges nothing

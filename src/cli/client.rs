@@ -18,6 +18,7 @@ use crate::server::{DatabaseSettings, Secret};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer than the service waits for Postgres.
 const TIMEOUT: Duration = Duration::from_secs(180);
+const BULK_TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
@@ -97,6 +98,7 @@ pub struct Request {
     method: Method,
     path: String,
     body: Vec<u8>,
+    timeout: Duration,
 }
 
 impl Request {
@@ -111,14 +113,24 @@ impl Request {
             method,
             path: format!("/api/v1/{path}?{query}"),
             body: Vec::new(),
+            timeout: TIMEOUT,
         }
     }
 
-    pub fn body(self, body: &impl Serialize) -> Result<Self> {
-        Ok(Self {
-            body: serde_json::to_vec(body)?,
+    /// For work that grows with the data. The service times each of its steps.
+    pub fn unhurried(self) -> Self {
+        Self {
+            timeout: BULK_TIMEOUT,
             ..self
-        })
+        }
+    }
+
+    pub fn bytes(self, body: Vec<u8>) -> Self {
+        Self { body, ..self }
+    }
+
+    pub fn body(self, body: &impl Serialize) -> Result<Self> {
+        Ok(self.bytes(serde_json::to_vec(body)?))
     }
 }
 
@@ -129,8 +141,7 @@ impl ToService {
             token.context("give the admin token, with --admin-token or RATEGATE_ADMIN_TOKEN")?;
         let mut client = reqwest::Client::builder()
             .no_proxy()
-            .connect_timeout(CONNECT_TIMEOUT)
-            .timeout(TIMEOUT);
+            .connect_timeout(CONNECT_TIMEOUT);
         let url = match (self.admin_addr.trim_end_matches('/'), &self.admin_tls_ca) {
             (socket, _) if socket.starts_with("unix:") => {
                 client = client.unix_socket(&socket["unix:".len()..]);
@@ -171,6 +182,7 @@ impl ToRules {
         let api = admin::api(Operations {
             database: Some(database),
             replica: None,
+            imports: Default::default(),
         });
         Ok(Client {
             transport: Transport::InProcess(api),
@@ -203,12 +215,21 @@ impl Client {
         Ok(answer)
     }
 
-    async fn send(&self, Request { method, path, body }: Request) -> Result<Bytes> {
+    pub async fn send(
+        &self,
+        Request {
+            method,
+            path,
+            body,
+            timeout,
+        }: Request,
+    ) -> Result<Bytes> {
         let (status, body) = match &self.transport {
             Transport::Http { client, url, token } => {
                 let request = client
                     .request(method, format!("{url}{path}"))
                     .bearer_auth(token)
+                    .timeout(timeout)
                     .body(body);
                 let unreachable = |error: reqwest::Error| {
                     anyhow!(

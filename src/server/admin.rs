@@ -72,6 +72,7 @@ impl AdminPort {
             let operations = Operations {
                 database: server.database.clone(),
                 replica: Some(replica),
+                imports: Default::default(),
             };
             router = router.merge(admin::router(operations, token.clone()));
             self.announce(made_up.as_deref());

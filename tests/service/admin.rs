@@ -2,12 +2,14 @@
 
 mod access;
 mod api;
+mod caller_rows;
 mod callers;
 mod console;
 mod editing;
 mod fields;
 mod files;
 mod history;
+mod import;
 mod paging;
 mod terms;
 
@@ -19,6 +21,10 @@ use crate::support::{Builder, Output, Postgres, Rategate, Redis, http, rategate,
 const TOKEN: &str = "the-token-of-the-tests";
 /// Markup, SQL, and a terminal's escape sequence.
 const NASTY: &str = "<img src=x onerror=alert(1)>');DROP TABLE rategate.rules;--\u{1b}[2J";
+
+/// What `printf abc | sha256sum` prints.
+const DIGEST_OF_ABC: &str =
+    "sha256:ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
 
 const SHOP: &str = "INSERT INTO rategate.rules (name, match, rate, period) VALUES
     ('orders', '{route=orders,key}', 5, '1 day'), ('orders-all', '{route=orders}', 1000, '1 day')";
@@ -66,6 +72,15 @@ impl Site {
         unaligned(&output.stdout)
     }
 
+    /// The rows of `rategate.callers`, one to a line.
+    async fn callers(&self) -> String {
+        let select = "SELECT concat_ws(' ', domain, entry, value, adds, expires_at AT TIME ZONE 'UTC') \
+            FROM rategate.callers ORDER BY domain, entry, value";
+        let mut connection = self.postgres.connect().await;
+        let rows = sqlx::query_scalar::<_, String>(select).fetch_all(&mut connection);
+        rows.await.unwrap().join("\n")
+    }
+
     async fn json(&self, line: &str) -> Value {
         serde_json::from_str(&self.try_cli(&format!("{line} --json")).await.stdout).unwrap()
     }
@@ -78,7 +93,8 @@ impl Site {
             .request(method, url)
             .bearer_auth(TOKEN);
         let response = request.json(&body).send().await.unwrap();
-        (response.status().as_u16(), response.json().await.unwrap())
+        let (status, body) = (response.status().as_u16(), response.text().await.unwrap());
+        (status, serde_json::from_str(&body).unwrap_or(body.into()))
     }
 }
 

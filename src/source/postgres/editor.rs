@@ -34,7 +34,10 @@ impl Editor {
         Ok(editor)
     }
 
-    async fn begin(database: &Database, statements: &'static str) -> Result<Self, DatabaseError> {
+    pub(super) async fn begin(
+        database: &Database,
+        statements: &'static str,
+    ) -> Result<Self, DatabaseError> {
         let mut connection = database.connect().await?;
         within(WORK_TIMEOUT, raw_sql(statements).execute(&mut connection)).await?;
         within(WORK_TIMEOUT, schema::expect_data(&mut connection)).await?;
