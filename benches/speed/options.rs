@@ -103,7 +103,7 @@ pub enum Suite {
     Sizes,
     /// What top callers and unmatched shapes cost
     Bookkeeping,
-    /// `apply`, and the console's requests, with 100,000 rules in Postgres
+    /// `apply`, and the console's requests, with 100,000 rules in Postgres; import and export of as many callers
     Admin,
     /// All of the above
     All,

@@ -41,7 +41,10 @@ impl Suite {
             Self::Footprint => footprint::footprint(lab).await,
             Self::Sizes => throughput::sizes(lab).await,
             Self::Bookkeeping => admin::bookkeeping(lab).await,
-            Self::Admin => admin::many_rules(lab).await,
+            Self::Admin => {
+                admin::many_rules(lab).await?;
+                admin::many_callers(lab).await
+            }
             Self::All => {
                 for suite in Self::value_variants() {
                     if !matches!(suite, Self::All) {

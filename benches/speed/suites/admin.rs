@@ -50,23 +50,9 @@ pub async fn many_rules(lab: &Lab) -> Result<()> {
         ("every rule changed", &yaml.replace("1d", "2d")),
     ] {
         fs::write(&file, yaml)?;
-        let mut apply = without_settings(&lab.options.binary[0]);
-        apply
-            .args([
-                "rules",
-                "apply",
-                "--admin-addr",
-                admin_addr,
-                "--admin-token",
-                ADMIN_TOKEN,
-            ])
-            .arg(file.path());
-        let (start, output) = (Instant::now(), run(apply).await);
-        ensure!(output.code == 0, "{}", output.stderr);
-        Target::AtMost(5.0).report(
-            &format!("Seconds to apply, {what}"),
-            Some(start.elapsed().as_secs_f64()),
-        );
+        let path = file.path().to_string_lossy();
+        let seconds = time_command(lab, admin_addr, &["rules", "apply", &path]).await?;
+        Target::AtMost(5.0).report(&format!("Seconds to apply, {what}"), Some(seconds));
     }
 
     let client = http().build()?;
@@ -104,4 +90,42 @@ pub async fn many_rules(lab: &Lab) -> Result<()> {
         Target::AtMost(200.0).report(&format!("Milliseconds for {path}"), median(millis));
     }
     Ok(())
+}
+
+pub async fn many_callers(lab: &Lab) -> Result<()> {
+    println!("\n## 100,000 callers in Postgres\n");
+    let postgres = Postgres::start_with(&["shared_buffers=128MB"]).await;
+    let server = lab.on_redis(lab.settings().postgres(&postgres)).await?;
+    let admin_addr = &server.rategate.as_ref().context("not rategate")?.admin_addr;
+    let file = NamedTempFile::new()?;
+    let path = file.path().to_string_lossy();
+    let import = ["callers", "import", &path];
+    for (what, plan, args) in [
+        ("import, new callers", "free", &import[..]),
+        ("import, no change", "free", &import),
+        ("import, every caller changed", "pro", &import),
+        ("export", "pro", &["callers", "export"]),
+        ("search", "pro", &["callers", "list", "customer=42"]),
+    ] {
+        // Real keys are in no order, which makes more work for the table's index.
+        let key = |n: u32| blake3::hash(&n.to_le_bytes()).to_hex();
+        let rows = (0..lab.size(100_000)).map(|n| format!("k_{},{n},{plan}\n", &key(n)[..32]));
+        fs::write(
+            &file,
+            format!("key,customer,plan\n{}", String::from_iter(rows)),
+        )?;
+        let seconds = time_command(lab, admin_addr, args).await?;
+        Target::AtMost(5.0).report(&format!("Seconds to {what}"), Some(seconds));
+    }
+    Ok(())
+}
+
+async fn time_command(lab: &Lab, admin_addr: &str, args: &[&str]) -> Result<f64> {
+    let mut command = without_settings(&lab.options.binary[0]);
+    command
+        .args(args)
+        .args(["--admin-addr", admin_addr, "--admin-token", ADMIN_TOKEN]);
+    let (start, output) = (Instant::now(), run(command).await);
+    ensure!(output.code == 0, "{}", output.stderr);
+    Ok(start.elapsed().as_secs_f64())
 }
