@@ -68,6 +68,10 @@ fn damage(text: &str) -> Option<&'static str> {
             "holds a number that a spreadsheet has shortened, such as 1.23E+15; \
              format the column as text, and enter it again",
         )
+    } else if has_thousands(text) {
+        Some(
+            "holds a number with its thousands set apart, such as 1,234; format the column as text",
+        )
     } else if is_local_date(text) {
         Some("holds a date in a local form, such as 01/02/2027; write it as YYYY-MM-DD")
     } else {
@@ -84,6 +88,15 @@ fn is_scientific(text: &str) -> bool {
         let mantissa = start.strip_suffix(['E', 'e']).unwrap_or_default();
         is_digits(exponent) && mantissa.split(['.', ',']).all(is_digits)
     })
+}
+
+/// Points are let through, as in an address or a version.
+fn has_thousands(text: &str) -> bool {
+    let mut groups = text.split([',', '\'', '’', '\u{a0}', '\u{202f}']);
+    let starts_well = groups
+        .next()
+        .is_some_and(|first| first.len() <= 3 && is_digits(first));
+    starts_well && text.len() > 3 && groups.all(|group| group.len() == 3 && is_digits(group))
 }
 
 /// Such as 1/2/27, 01.02.2027 10:30, 2027/02/01 or 1-Feb-27, but not a version such as 1.2.30.

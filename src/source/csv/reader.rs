@@ -8,7 +8,7 @@ use jiff::tz::TimeZone;
 use super::cell::Cell;
 use super::header::{Column, Header};
 use super::records::{Fault, Offset, Records, is_comment, line_at};
-use crate::engine::callers::{CallerSpec, CallerValue};
+use crate::engine::callers::{Caller, CallerSpec, CallerValue};
 
 const ESCAPE: &str = "To keep it as it is, put ' before it";
 
@@ -100,12 +100,8 @@ impl<'a> CsvFile<'a> {
         }
         let caller = spec.validate().map_err(|error| error.to_string())?;
         if !is_literal {
-            if matches!(caller.value, CallerValue::Exact(_))
-                && is_meant_as_address(&spec.entry, &spec.value)
-            {
-                return Err(format!(
-                    "the value is not an address or a range such as 10.8.0.0/16. {ESCAPE}"
-                ));
+            if let Some(doubt) = doubt_about(&caller) {
+                return Err(format!("{doubt}. {ESCAPE}"));
             }
             // It is more likely a total or a footnote than a caller.
             if caller.adds.is_empty() {
@@ -140,6 +136,9 @@ fn fill(spec: &mut CallerSpec, column: &Column, cell: Cell) -> Result<(), String
     let Some(text) = text? else { return Ok(()) };
     if text.contains(['\r', '\n']) {
         return Err("holds a line break; is a closing quote missing?".into());
+    }
+    if text.contains(char::is_control) {
+        return Err("holds a tab or another control character".into());
     }
     match column {
         Column::Unnamed => return Err("has a value, but no name in the header".into()),
@@ -177,9 +176,23 @@ pub fn parse_expiry(text: &str) -> Option<Timestamp> {
     Timestamp::from_microsecond(micros).ok()
 }
 
-/// As exact text, a mistyped address such as 10.0.0.* would leave a silent hole in a deny-list.
-pub(super) fn is_meant_as_address(entry: &str, value: &str) -> bool {
+/// Why the value is probably not meant as the exact text that it would be stored as.
+pub(super) fn doubt_about(caller: &Caller) -> Option<&'static str> {
+    let CallerValue::Exact(value) = &caller.value else {
+        return None;
+    };
     let is_in_address = |c: char| c.is_ascii_digit() || ".:/*- ".contains(c);
-    entry.ends_with("remote_address")
-        || (value.matches('.').count() >= 3 && value.chars().all(is_in_address))
+    let is_like_address = value.matches('.').count() >= 3 && value.chars().all(is_in_address);
+    let is_total = |label| value.trim_end_matches(':').eq_ignore_ascii_case(label);
+    if ["total", "totals", "grand total", "sum"]
+        .into_iter()
+        .any(is_total)
+    {
+        Some("this looks like a row of totals; delete it")
+    } else if is_like_address || caller.entry.ends_with("remote_address") {
+        // An address such as 10.0.0.* would leave a silent hole in a deny-list.
+        Some("the value is not an address or a range such as 10.8.0.0/16")
+    } else {
+        None
+    }
 }

@@ -147,6 +147,10 @@ fn a_doubtful_file_is_refused_with_its_line_and_without_its_values() {
         ("key,plan\nsecret1,pro,extra", 2, "column 3 has a value"),
         ("key,id,plan\nk1,1,a\nsecret1,42", 3, "2 of the header's 3"),
         ("key,plan\nk1,a\nTotal: 1,", 3, "adds nothing"),
+        ("key,id\nk1,1\nTotal,1", 3, "a row of totals"),
+        ("key,id\nsecret1,\"1,043\"", 2, "thousands"),
+        ("key,id\nsecret1,a\tb", 2, "column 2 holds a tab"),
+        ("key,id\nk1,1\n\u{feff}key,id", 3, "byte order mark"),
         ("key,plan\n,pro", 2, "value is missing"),
         ("key,plan\nsecret1,\"pro\nsecret2,free", 2, "closing quote"),
         (
@@ -201,7 +205,7 @@ fn ordinary_callers_are_exported_as_people_write_them() {
 
 fn awkward() -> impl Strategy<Value = String> {
     prop_oneof![
-        "key|entry|value|domain|expires_at|adds|remote_address|Plan|sep|a b|k1",
+        "key|entry|value|domain|expires_at|adds|remote_address|Plan|Total|1,043|sep|a b|k1",
         "1\\.23E\\+15|01/02/2027|#N/A|007|10\\.0\\.0\\.(1|0/8|\\*)|::1|sha256:(ab){32}",
         "[-=+@'\";,|# aZ1＝\u{a0}\u{feff}]{0,5}",
         "\\PC{0,4}",

@@ -6,8 +6,8 @@ use foldhash::HashMap;
 
 use super::cell::{literal, written};
 use super::header::{self, MAX_COLUMNS};
-use super::reader::is_meant_as_address;
-use crate::engine::callers::{Caller, CallerValue};
+use super::reader::doubt_about;
+use crate::engine::callers::Caller;
 use crate::engine::rules::DEFAULT_DOMAIN;
 
 /// Leaves room for `entry`, `value`, `domain` and `expires_at`.
@@ -82,8 +82,7 @@ impl CsvWriter {
         // The reader would take these for a footnote, a header or a slip.
         let is_doubtful = caller.adds.is_empty()
             || [caller.entry, "value"].contains(&value.as_str())
-            || (matches!(caller.value, CallerValue::Exact(_))
-                && is_meant_as_address(caller.entry, &value));
+            || doubt_about(caller).is_some();
         cells.push(match is_doubtful {
             true => literal(&value).into(),
             false => written(&value),
