@@ -16,7 +16,7 @@ pub struct Progress {
     pub total: Option<usize>,
 }
 
-/// Imports take turns, since each holds its file in memory and locks the table.
+/// Imports take turns, since each holds its file in memory.
 #[derive(Default)]
 pub struct Imports {
     turn: Arc<tokio::sync::Mutex<()>>,

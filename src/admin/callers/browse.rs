@@ -83,7 +83,7 @@ impl Operations {
         let selection = Selection {
             domains: Vec::from_iter(filter.domain),
             entries: Vec::from_iter(filter.entry),
-            values: Vec::new(),
+            value: None,
             adds: canonical_adds(filter.adds)?,
         };
         let in_files = self.callers_in_files(|spec| {

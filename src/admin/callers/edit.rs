@@ -105,6 +105,9 @@ impl Operations {
         self.refuse_if_in_files(&set.caller)?;
         let mut editor = self.caller_editor(set.dry_run).await?;
         let mut stored = set.caller.rows(&mut editor).await?;
+        if !set.dry_run {
+            stored = editor.lock(&stored).await?;
+        }
         // A digest comes first, so that it is the row that stays.
         stored.sort_by_key(|row| is_plain_text(&row.value));
         let mut new = set.applied_to(stored.first())?;
@@ -124,7 +127,7 @@ impl Operations {
             stored.retain(|row| row.value != new.value);
             editor.delete(&stored).await?;
             editor.put(std::slice::from_ref(&new)).await?;
-            editor.commit().await?;
+            self.commit_callers(editor).await?;
         }
         Ok(CallerEdited::new(outcome, new))
     }
@@ -139,7 +142,7 @@ impl Operations {
             stored = delete.caller.rows(&mut editor).await?;
             if !delete.dry_run {
                 editor.delete(&stored).await?;
-                editor.commit().await?;
+                self.commit_callers(editor).await?;
             }
         }
         let Some(removed) = stored.pop() else {
@@ -159,6 +162,14 @@ impl Operations {
             ))),
             None => Ok(()),
         }
+    }
+
+    pub(super) async fn commit_callers(&self, editor: CallerEditor) -> Result<()> {
+        editor.commit().await?;
+        if let Some(replica) = &self.replica {
+            replica.shared.catalog.hurry();
+        }
+        Ok(())
     }
 
     pub(super) fn caller_database(&self) -> Result<&Database> {

@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 use crate::admin::error::{Error, Result};
-use crate::engine::callers::{CallerSpec, CallerValue};
+use crate::engine::callers::{CallerError, CallerSpec, CallerValue};
 use crate::engine::rules::DEFAULT_DOMAIN;
 use crate::source::postgres::{CallerEditor, Selection};
 
@@ -57,14 +57,13 @@ impl CallerName {
 
     /// The rows that are this caller, or a range around it.
     pub(super) async fn rows_near(&self, editor: &mut CallerEditor) -> Result<Vec<CallerSpec>> {
-        let digest = hashed(&self.value);
-        let in_upper_case = digest.to_uppercase().replace("SHA256:", "sha256:");
         let selection = Selection {
             domains: vec![self.domain().to_owned()],
             entries: vec![self.entry.clone()],
-            values: match self.value.parse() {
-                Ok(CallerValue::Range(_)) => Vec::new(),
-                _ => vec![self.value.clone(), digest, in_upper_case],
+            value: match self.value.parse() {
+                Ok(CallerValue::Range(_)) => None,
+                Err(error @ CallerError::Digest) => return Err(error.into()),
+                _ => Some(self.value.clone()),
             },
             adds: Vec::new(),
         };

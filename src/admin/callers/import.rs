@@ -103,13 +103,16 @@ impl Operations {
             adds: &defaults.adds,
             meter,
         };
+        if !options.dry_run {
+            import.editor.exclude_other_imports().await?;
+        }
         import.update_stored(&mut plan, &mut imported).await?;
         imported.added = plan.count(State::New);
         imported.unchanged = plan.count(State::Unchanged);
         imported.changed = plan.len() - imported.added - imported.unchanged;
         if !options.dry_run {
             import.insert(&plan.into_missing()).await?;
-            import.editor.commit().await?;
+            self.commit_callers(import.editor).await?;
         }
         Ok(imported)
     }

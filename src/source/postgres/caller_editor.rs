@@ -7,6 +7,7 @@ use sqlx::{AssertSqlSafe, Postgres, Row, query};
 use super::database::{Database, WORK_TIMEOUT, within};
 use super::editor::Editor;
 use super::error::DatabaseError;
+use super::schema;
 use crate::engine::callers::CallerSpec;
 
 const COLUMNS: &str = r#"domain, entry, value, adds,
@@ -15,7 +16,7 @@ const COLUMNS: &str = r#"domain, entry, value, adds,
 const SELECTED: &str = r"FROM rategate.callers
     WHERE (cardinality($1) = 0 OR domain = ANY ($1))
     AND (cardinality($2) = 0 OR entry = ANY ($2))
-    AND (cardinality($3) = 0 OR value = ANY ($3))
+    AND ($3 IS NULL OR rategate.caller_digest(value) = rategate.caller_digest($3))
     AND (adds @> $4 OR strpos(array_to_string(adds, ''), ' ') > 0
         AND ARRAY(SELECT regexp_replace(btrim(item), ' *= *', '=') FROM unnest(adds) item) @> $4)";
 const IN_ORDER: &str = "ORDER BY domain, entry, value";
@@ -24,17 +25,15 @@ const UPSERT: &str = "INSERT INTO rategate.callers (domain, entry, value, adds, 
     SELECT domain, entry, value, string_to_array(adds, chr(10)), expires_at::timestamptz
     FROM unnest($1, $2, $3, $4, $5) AS given (domain, entry, value, adds, expires_at)
     ON CONFLICT (domain, entry, value) DO UPDATE SET adds = excluded.adds, expires_at = excluded.expires_at";
-const DELETE: &str =
-    "DELETE FROM rategate.callers c USING unnest($1, $2, $3) AS gone (domain, entry, value)
-    WHERE (c.domain, c.entry, c.value) = (gone.domain, gone.entry, gone.value)";
+const NAMED: &str = "(domain, entry, value) IN (SELECT * FROM unnest($1, $2, $3))";
 
 /// Which rows to read. An empty list lets every row pass.
 #[derive(Default)]
 pub struct Selection {
     pub domains: Vec<String>,
     pub entries: Vec<String>,
-    /// As they are stored.
-    pub values: Vec<String>,
+    /// As it is stored, but a key and its digest find each other.
+    pub value: Option<String>,
     /// A row must add all of these.
     pub adds: Vec<String>,
 }
@@ -48,15 +47,33 @@ impl CallerEditor {
     pub async fn for_reading(database: &Database) -> Result<Self, DatabaseError> {
         let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off; \
             LOCK rategate.callers IN ACCESS SHARE MODE";
-        Editor::begin(database, begin).await.map(Self)
+        Self::begin(database, begin).await
     }
 
-    /// Other writers wait until it ends, so what it reads is what it changes. Readers do not.
+    /// It locks only the rows that it changes, so that the application can go on writing others.
     pub async fn for_writing(database: &Database) -> Result<Self, DatabaseError> {
         database.upgrade().await?;
         let begin = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL jit = off; \
-            SET LOCAL lock_timeout = '30s'; LOCK rategate.callers IN EXCLUSIVE MODE";
-        Editor::begin(database, begin).await.map(Self)
+            SET LOCAL lock_timeout = '30s'; LOCK rategate.callers IN ROW EXCLUSIVE MODE";
+        Self::begin(database, begin).await
+    }
+
+    async fn begin(database: &Database, statements: &'static str) -> Result<Self, DatabaseError> {
+        let mut editor = Editor::begin(database, statements).await?;
+        within(WORK_TIMEOUT, schema::expect_callers(&mut editor.0)).await?;
+        Ok(Self(editor))
+    }
+
+    /// Two imports at once could leave a mix of their files, or deadlock.
+    pub async fn exclude_other_imports(&mut self) -> Result<(), DatabaseError> {
+        let lock = query("SELECT pg_advisory_xact_lock(hashtext('rategate.callers'))");
+        self.run(lock).await.map(drop)
+    }
+
+    /// Locks the rows until the transaction ends, and gives them as they are now.
+    pub async fn lock(&mut self, rows: &[CallerSpec]) -> Result<Vec<CallerSpec>, DatabaseError> {
+        let select = format!("SELECT {COLUMNS} FROM rategate.callers WHERE {NAMED} FOR UPDATE");
+        self.read(with_keys(select, rows)).await
     }
 
     pub async fn count(&mut self, selection: &Selection) -> Result<usize, DatabaseError> {
@@ -103,7 +120,7 @@ impl CallerEditor {
                 .iter()
                 .map(|row| row.expires_at.map(|time| time.to_string()));
             self.run(
-                with_keys(UPSERT, rows)
+                with_keys(UPSERT.to_owned(), rows)
                     .bind(adds)
                     .bind(Vec::from_iter(ends)),
             )
@@ -114,7 +131,8 @@ impl CallerEditor {
 
     pub async fn delete(&mut self, rows: &[CallerSpec]) -> Result<(), DatabaseError> {
         if !rows.is_empty() {
-            self.run(with_keys(DELETE, rows)).await?;
+            let delete = format!("DELETE FROM rategate.callers WHERE {NAMED}");
+            self.run(with_keys(delete, rows)).await?;
         }
         Ok(())
     }
@@ -137,20 +155,21 @@ impl CallerEditor {
     }
 }
 
+/// Only this file's constants go into its text.
 type Statement<'a> = Query<'a, Postgres, PgArguments>;
 
 impl Selection {
-    /// Only this file's constants go into `sql`.
     fn query(&self, sql: String) -> Statement<'_> {
-        let lists = [&self.domains, &self.entries, &self.values, &self.adds];
-        lists
-            .into_iter()
-            .fold(query(AssertSqlSafe(sql)), Query::bind)
+        query(AssertSqlSafe(sql))
+            .bind(&self.domains)
+            .bind(&self.entries)
+            .bind(&self.value)
+            .bind(&self.adds)
     }
 }
 
-fn with_keys<'a>(sql: &'static str, rows: &'a [CallerSpec]) -> Statement<'a> {
-    query(sql)
+fn with_keys(sql: String, rows: &[CallerSpec]) -> Statement<'_> {
+    query(AssertSqlSafe(sql))
         .bind(Vec::from_iter(rows.iter().map(CallerSpec::domain)))
         .bind(Vec::from_iter(rows.iter().map(|row| row.entry.as_str())))
         .bind(Vec::from_iter(rows.iter().map(|row| row.value.as_str())))

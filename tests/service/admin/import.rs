@@ -158,6 +158,9 @@ async fn an_import_shows_its_progress_and_is_undone_if_postgres_refuses_its_last
     let mut import = Process::spawn(command);
     import.wait_for_log("writing: 10000 of 10001 rows").await;
     assert_eq!(site.callers().await, "default key old {plan=pro}");
+    // Other rows can be written meanwhile.
+    site.cli("callers set user=ann plan=pro").await;
+    site.cli("callers delete user=ann").await;
 
     drop(holder);
     assert_eq!(import.wait_for_exit().await.code(), Some(2));
