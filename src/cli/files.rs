@@ -140,6 +140,21 @@ pub fn read_for_postgres(path: &Path) -> Result<LoadedRules> {
         files.matchers.is_empty(),
         "Postgres holds only our own rules; `rategate rules convert` turns `descriptors` into them"
     );
+    let callers = files.callers.iter().map(|callers| callers.len()).sum();
+    if callers > 0 {
+        let advice = "`rategate callers import` and `set` write callers to Postgres";
+        // Taken for "no rules", such files would have --prune delete every rule.
+        let states_rules = !files.definitions.is_empty() || !files.domains.is_empty();
+        ensure!(
+            states_rules,
+            "{} holds only callers; {advice}",
+            path.display()
+        );
+        let callers = counted(callers, "caller");
+        note(format_args!(
+            "warning: left out: {callers} under `callers:`; {advice}"
+        ));
+    }
     Ok(files)
 }
 

@@ -8,11 +8,12 @@ use super::identity::{CallerName, canonical_adds};
 use crate::admin::error::{Error, Result};
 use crate::admin::operations::Operations;
 use crate::engine::callers::CallerSpec;
-use crate::engine::rules::Origin;
 use crate::source::postgres::{CallerEditor, Selection};
 
 /// A page is built in the memory of a replica that also decides calls.
 const MAX_PAGE: usize = 200_000;
+const FILES: &str = "files";
+const POSTGRES: &str = "Postgres";
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -45,7 +46,7 @@ pub struct CallerView {
     pub adds: Vec<String>,
     #[schema(value_type = Option<String>, format = DateTime)]
     pub expires_at: Option<Timestamp>,
-    /// `Postgres`, or a file and line. Only callers in Postgres can be edited.
+    /// `Postgres` or `files`. Only callers in Postgres can be edited.
     pub source: String,
     /// `active`, `expired` or `invalid`.
     pub state: String,
@@ -54,7 +55,7 @@ pub struct CallerView {
 }
 
 impl CallerView {
-    fn new(spec: CallerSpec, origin: &Origin) -> Self {
+    fn new(spec: CallerSpec, source: &str) -> Self {
         let error = spec.validate().err().map(|error| error.to_string());
         let state = match error {
             Some(_) => "invalid",
@@ -67,7 +68,7 @@ impl CallerView {
             value: spec.value,
             adds: spec.adds,
             expires_at: spec.expires_at,
-            source: origin.to_string(),
+            source: source.to_owned(),
             state: state.to_owned(),
             error,
         }
@@ -114,32 +115,31 @@ impl Operations {
         }
         let offset = filter.offset.saturating_sub(in_files.len());
         let page = in_files.into_iter().skip(filter.offset).take(limit);
-        let mut callers = Vec::from_iter(page.map(|(spec, origin)| CallerView::new(spec, &origin)));
+        let mut callers = Vec::from_iter(page.map(|spec| CallerView::new(spec, FILES)));
         if let Some(editor) = &mut editor {
             let rows = editor
                 .page(&selection, offset, limit - callers.len())
                 .await?;
-            callers.extend(
-                rows.into_iter()
-                    .map(|row| CallerView::new(row, &Origin::Postgres)),
-            );
+            callers.extend(rows.into_iter().map(|row| CallerView::new(row, POSTGRES)));
         }
         Ok(CallerPage { total, callers })
     }
 
     /// The caller itself or, for an address without a row, the narrowest live range around it.
     pub(in crate::admin) async fn get_caller(&self, name: CallerName) -> Result<CallerView> {
-        let mut near = self.callers_in_files(|spec| name.distance(spec).is_some());
+        let in_files = self.callers_in_files(|spec| name.distance(spec).is_some());
+        // They come first, since a file wins over Postgres.
+        let mut near = Vec::from_iter(in_files.into_iter().map(|spec| (spec, FILES)));
         if let Some(mut editor) = self.callers_for_reading().await? {
             let rows = name.rows_near(&mut editor).await?;
-            near.extend(rows.into_iter().map(|row| (row, Origin::Postgres)));
+            near.extend(rows.into_iter().map(|row| (row, POSTGRES)));
         }
         let nearest = near
             .into_iter()
             .filter(|(spec, _)| name.distance(spec) == Some(0) || !has_expired(spec))
             .min_by_key(|(spec, _)| name.distance(spec));
-        let (spec, origin) = nearest.ok_or_else(|| name.not_found())?;
-        Ok(CallerView::new(spec, &origin))
+        let (spec, source) = nearest.ok_or_else(|| name.not_found())?;
+        Ok(CallerView::new(spec, source))
     }
 
     async fn callers_for_reading(&self) -> Result<Option<CallerEditor>> {
@@ -149,11 +149,13 @@ impl Operations {
         })
     }
 
-    pub(super) fn callers_in_files(
-        &self,
-        passes: impl Fn(&CallerSpec) -> bool,
-    ) -> Vec<(CallerSpec, Origin)> {
-        let _ = passes;
-        Vec::new()
+    pub(super) fn callers_in_files(&self, passes: impl Fn(&CallerSpec) -> bool) -> Vec<CallerSpec> {
+        let loaded = self
+            .replica
+            .as_ref()
+            .and_then(|replica| replica.shared.catalog.all());
+        let documents = loaded.unwrap_or_default().callers;
+        let all = documents.iter().flat_map(|callers| callers.iter());
+        all.filter(|spec| passes(spec)).cloned().collect()
     }
 }

@@ -153,14 +153,10 @@ impl Operations {
     }
 
     fn refuse_if_in_files(&self, name: &CallerName) -> Result<()> {
-        match self
-            .callers_in_files(|spec| name.distance(spec) == Some(0))
-            .first()
-        {
-            Some((_, origin)) => Err(Error::Invalid(format!(
-                "the caller is read-only here; it comes from {origin}"
-            ))),
-            None => Ok(()),
+        let why = "the caller is read-only here; it comes from `callers:` in a rule file";
+        match self.callers_in_files(|spec| name.distance(spec) == Some(0))[..] {
+            [] => Ok(()),
+            _ => Err(Error::Invalid(why.into())),
         }
     }
 

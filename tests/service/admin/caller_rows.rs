@@ -4,7 +4,7 @@ use reqwest::Method;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use super::{DIGEST_OF_ABC, Site, assert_has, with_admin};
+use super::{DIGEST_OF_ABC, Site, assert_has, cli, unaligned, with_admin};
 use crate::support::{Postgres, eventually, rategate, run};
 
 #[tokio::test]
@@ -238,4 +238,53 @@ async fn the_commands_need_no_service_and_work_through_pgbouncer() {
         let output = run(command).await;
         assert!(output.stdout.contains(said), "{line}: {output:?}");
     }
+}
+
+const CALLER_IN_A_FILE: &str = "callers: [{entry: key, value: k1, adds: [plan=pro]}]\n";
+
+#[tokio::test]
+async fn callers_in_files_are_listed_but_read_only() {
+    let server = with_admin().rules(CALLER_IN_A_FILE).start().await;
+    for (line, said) in [
+        ("list plan=pro", "default key=k1 active files plan=pro"),
+        ("list plan=free", "No callers."),
+        ("get key=k1", "files plan=pro"),
+        ("set key=k1 plan=free", "read-only"),
+        ("delete key=k1", "read-only"),
+        ("set key=k2 plan=free", "no --database-url"),
+        ("export", "no --database-url"),
+    ] {
+        let args = Vec::from_iter(["callers"].into_iter().chain(line.split(' ')));
+        let output = cli(&server, &args).await;
+        assert_has(&unaligned(&(output.stdout + &output.stderr)), &[said]);
+    }
+
+    let site = Site::start(with_admin().rules(CALLER_IN_A_FILE)).await;
+    site.cli("callers set key=k0 plan=free").await;
+    for (offset, source) in [(0, "files"), (1, "Postgres")] {
+        let filter = json!({"offset": offset, "limit": 1});
+        let (_, page) = site.api(Method::POST, "callers/list", filter).await;
+        assert_eq!(page["callers"].as_array().unwrap().len(), 1);
+        assert_eq!(
+            json!([page["total"], page["callers"][0]["source"]]),
+            json!([2, source])
+        );
+    }
+}
+
+#[tokio::test]
+async fn applying_rules_says_that_it_leaves_out_their_callers() {
+    let (site, file) = (Site::shop().await, NamedTempFile::new().unwrap());
+    let apply = format!(
+        "rules apply {} --prune --all-domains",
+        file.path().display()
+    );
+    std::fs::write(&file, CALLER_IN_A_FILE).unwrap();
+    assert_has(&site.try_cli(&apply).await.stderr, &["holds only callers"]);
+    assert_eq!(site.json("rules list").await["total"], 2);
+
+    std::fs::write(&file, format!("{CALLER_IN_A_FILE}rules: []")).unwrap();
+    let output = site.try_cli(&apply).await;
+    assert_has(&output.stdout, &["2 changes"]);
+    assert_has(&output.stderr, &["left out: 1 caller ", "callers import"]);
 }
