@@ -101,7 +101,7 @@ Examples:
 pub struct Set {
     #[command(flatten)]
     name: Name,
-    /// What it adds
+    /// What it adds; [] for nothing
     #[arg(value_name = "KEY=VALUE")]
     adds: Vec<String>,
     /// A key that it is to add no longer; may be repeated
@@ -205,9 +205,11 @@ impl Set {
     fn into_request(self) -> Result<SetCaller> {
         let now = Timestamp::from_second(Timestamp::now().as_second())?;
         let end = self.expires_in.map(|lifetime| now.checked_add(lifetime));
+        let replace = self.adds == ["[]"];
         Ok(SetCaller {
             caller: self.name.read()?,
-            adds: self.adds,
+            adds: if replace { Vec::new() } else { self.adds },
+            replace,
             unset: self.unset,
             expires_at: end
                 .transpose()?
@@ -252,5 +254,6 @@ fn print_edit(edited: &CallerEdited, dry_run: bool) -> io::Result<()> {
 
 fn adds_in_words(adds: &[String], end: Option<Timestamp>) -> String {
     let end = end.map(|end| format!("until {}", in_utc(end)));
-    Vec::from_iter(adds.iter().cloned().chain(end)).join(", ")
+    let nothing = adds.is_empty().then(|| "[]".to_owned());
+    Vec::from_iter(adds.iter().cloned().chain(nothing).chain(end)).join(", ")
 }

@@ -19,6 +19,9 @@ pub struct SetCaller {
     /// Each is `key=value`. The other keys that the caller adds stay as they are.
     #[serde(default)]
     pub adds: Vec<String>,
+    /// Drop those other keys instead.
+    #[serde(default)]
+    pub replace: bool,
     /// Keys that the caller is to add no longer.
     #[serde(default)]
     pub unset: Vec<String>,
@@ -65,7 +68,7 @@ impl SetCaller {
     fn applied_to(&self, old: Option<&CallerSpec>) -> Result<CallerSpec> {
         let key = |item: &str| item.split('=').next().unwrap_or_default().trim().to_owned();
         let mut adds = old.map(|old| old.adds.clone()).unwrap_or_default();
-        adds.retain(|item| !self.unset.contains(&key(item)));
+        adds.retain(|item| !self.replace && !self.unset.contains(&key(item)));
         for item in canonical_adds(self.adds.clone())? {
             match adds.iter_mut().find(|old| key(old) == key(&item)) {
                 Some(old) => *old = item,
@@ -87,7 +90,7 @@ impl SetCaller {
                 }
             },
         };
-        if old.is_none() && spec.adds.is_empty() {
+        if old.is_none() && spec.adds.is_empty() && !self.replace {
             let why = "there is no such caller yet, and a new one needs KEY=VALUE to add";
             return Err(Error::Invalid(why.into()));
         }

@@ -1,11 +1,13 @@
 //! `rategate callers import` and `export`. The forms of CSV are tested beside their reader.
 
+use std::net::Ipv4Addr;
+
 use reqwest::Method;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
 use super::{DIGEST_OF_ABC, Site, TOKEN, assert_has, with_admin};
-use crate::support::{Output, Process, rategate};
+use crate::support::{Output, Process, eventually, rategate};
 
 async fn import(site: &Site, csv: &str, rest: &str) -> Output {
     let file = NamedTempFile::new().unwrap();
@@ -200,4 +202,45 @@ async fn importing_an_export_gives_the_same_rows() {
         site.cli("callers export --entry remote_address").await,
         "remote_address,domain,expires_at\n'10.0.0.0/8,default,9998-12-31T00:00:00Z\n"
     );
+}
+
+#[tokio::test]
+async fn a_deny_list_of_100_000_addresses_and_ranges_is_one_rule_and_one_import() {
+    let rules = "rules: [{name: deny-list, match: [list=deny], rate: 0}]";
+    let site = Site::start(with_admin().rules(rules)).await;
+    let lines = (0..100_000_u32).map(|n| match n % 3 {
+        0 => format!("{}\n", Ipv4Addr::from(0x0a00_0001 + (n << 8))),
+        1 => format!("{}/24\n", Ipv4Addr::from(0x0a00_0000 + (n << 8))),
+        _ => format!("2001:db8:{:x}:{:x}::/64\n", n >> 16, n & 0xffff),
+    });
+    let said = counts(
+        &site,
+        &String::from_iter(lines),
+        "list=deny --entry remote_address",
+    )
+    .await;
+    assert_has(&said, &["100000 added"]);
+    site.server
+        .wait_for_metric("rategate_callers_loaded", 100_000)
+        .await;
+
+    let allows = async |address: &str| {
+        let descriptor = format!("remote_address={address}");
+        site.server.grpc.allows("default", &[&descriptor]).await
+    };
+    for denied in [
+        "10.0.0.1",
+        "10.0.1.77",
+        "::ffff:10.0.1.77",
+        "2001:db8:0:2::9",
+        "11.134.159.1",
+    ] {
+        assert!(!allows(denied).await, "{denied}");
+    }
+    for allowed in ["10.0.0.2", "10.0.2.1", "2001:db8:0:3::9"] {
+        assert!(allows(allowed).await, "{allowed}");
+    }
+    site.cli("callers set remote_address=10.0.1.77 []").await;
+    eventually("the exception is live", async || allows("10.0.1.77").await).await;
+    assert!(!allows("10.0.1.78").await);
 }
