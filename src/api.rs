@@ -1,5 +1,6 @@
 //! The decision APIs: wire formats to and from the limiter's types.
 
+mod auth;
 mod backend;
 mod body;
 mod envoy;
@@ -11,6 +12,7 @@ mod readiness;
 mod service;
 mod trace;
 
+pub use self::auth::AuthOptions;
 pub use self::body::MAX_MESSAGE_BYTES;
 pub use self::headers::{HeaderNames, HeaderSet, Headers};
 pub use self::readiness::Readiness;

@@ -15,7 +15,7 @@ mod tls;
 mod turns;
 mod write_timeout;
 
-pub use self::budget::{Account, Budget, OverBudget, Share};
+pub use self::budget::{Budget, OverBudget, Share};
 pub use self::connection::{Connection, Connections, Protocol};
 pub use self::deadline::{Waited, grpc_timeout};
 pub use self::listener::{Address, Listener, OptionalAddress};

@@ -1,5 +1,6 @@
 //! Rate-limit headers for the caller to put on its HTTP response.
 
+use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use jiff::Timestamp;
 
 use crate::engine::bucket::{Algorithm, Alignment, Limit, Micros, Role, Wait, Windows};
@@ -31,6 +32,13 @@ pub struct HeaderNames {
 pub struct Headers {
     pub set: HeaderSet,
     pub names: HeaderNames,
+}
+
+/// Leaves out a header that HTTP cannot carry.
+pub(super) fn put_header(map: &mut HeaderMap, name: &str, value: impl TryInto<HeaderValue>) {
+    if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), value.try_into()) {
+        map.insert(name, value);
+    }
 }
 
 impl Headers {

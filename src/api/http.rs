@@ -1,45 +1,121 @@
-//! Decisions over HTTP: `POST /v1/check`, `/v1/settle` and `/v1/usage` by route and key, and
-//! `POST /json` by descriptors.
+//! Decisions over HTTP: `POST /v1/check`, `/v1/settle` and `/v1/usage` by route and key,
+//! `POST /json` by descriptors, and `/v1/auth` for proxies.
 
+use std::convert::Infallible;
 use std::sync::{Arc, LazyLock};
 
-use axum::extract::{Request, State};
-use axum::http::{HeaderName, HeaderValue, StatusCode};
+use axum::body::Body;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{any, post};
 use axum::{Json, Router};
+use futures_util::FutureExt;
+use hyper::body::Incoming;
+use hyper::{Method, StatusCode, header};
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
+use tonic::codegen::BoxFuture;
 
+use super::auth::for_nginx;
 use super::body::{self, MAX_MESSAGE_BYTES, SMALL_MESSAGE_BYTES};
+use super::headers::put_header;
 use super::json::{Answer, Question, Settled, Usage, malformed};
 use super::service::{Api, Envelope};
-use crate::engine::BadCall;
-use crate::net::Account;
+use crate::engine::{BadCall, Call, Decision, Descriptor};
+use crate::net::{Handler, Share};
 use crate::proto::envoy::RateLimitRequest;
 use crate::proto::envoy::rate_limit_response::Code;
 use crate::proto::v1::Reason;
 
-pub fn router(api: Arc<Api>) -> Router {
-    Router::new()
-        .route("/v1/check", post(check))
-        .route("/v1/settle", post(settle))
-        .route("/v1/usage", post(usage))
-        .route("/json", any(descriptors))
-        .with_state(api)
+type Request = hyper::Request<Incoming>;
+type Reply = BoxFuture<Response, Infallible>;
+
+/// It picks the decisions' routes itself, since a router would take a tenth of their time.
+#[derive(Clone)]
+pub struct Http {
+    /// `None` if the port serves only `others`.
+    api: Option<Arc<Api>>,
+    others: Router,
+}
+
+impl Http {
+    pub fn new(api: Option<Arc<Api>>, others: Router) -> Self {
+        Self { api, others }
+    }
+}
+
+impl Handler for Http {
+    type Reply = Reply;
+    type Body = Body;
+
+    fn handle(&self, request: Request, share: &mut Share) -> Reply {
+        let Some(api) = self.api.clone() else {
+            return self.others.handle(request, share);
+        };
+        let (is_post, own) = (request.method() == Method::POST, share.sibling());
+        let same = |response| response;
+        match request.uri().path() {
+            "/v1/auth" => boxed(auth(api, request, own), same),
+            "/v1/auth/nginx" => boxed(auth(api, request, own), for_nginx),
+            "/v1/check" | "/v1/settle" | "/v1/usage" if !is_post => {
+                let refusal = (StatusCode::METHOD_NOT_ALLOWED, [(header::ALLOW, "POST")]);
+                Box::pin(std::future::ready(Ok(refusal.into_response())))
+            }
+            "/v1/check" => boxed(check(api, request, own), same),
+            "/v1/settle" => boxed(settle(api, request, own), same),
+            "/v1/usage" => boxed(usage(api, request, own), same),
+            "/json" => boxed(descriptors(api, request, own), same),
+            _ => self.others.handle(request, share),
+        }
+    }
+}
+
+fn boxed(
+    answer: impl Future<Output = Result<Response, Status>> + Send + 'static,
+    finish: fn(Response) -> Response,
+) -> Reply {
+    Box::pin(answer.map(move |answer| Ok(finish(answer.unwrap_or_else(failure)))))
+}
+
+/// The proxy hands a refusal's body to its client.
+async fn auth(api: Arc<Api>, request: Request, share: Share) -> Result<Response, Status> {
+    let mut envelope = api.envelope("/v1/auth", &request, share);
+    // That header would be the client's, and a timeout of nothing would bring on the failure policy.
+    envelope.timeout = None;
+    let mut headers = request.into_parts().0.headers;
+    let entries = api.auth.entries(&headers);
+    let entries =
+        entries.map_err(|error| api.refuse(Status::invalid_argument(error.to_string())))?;
+    let descriptor = Descriptor {
+        entries,
+        ..Descriptor::default()
+    };
+    let call = Call::new(api.auth.domain.clone(), vec![descriptor]);
+    let reply = |_: &Call, decision: &Decision| {
+        let (status, body) = match decision.allowed {
+            true => (StatusCode::OK, Body::empty()),
+            false => (StatusCode::TOO_MANY_REQUESTS, "Too Many Requests\n".into()),
+        };
+        // The request's map has room already.
+        headers.clear();
+        api.backend_headers.write(decision, |name, value| {
+            put_header(&mut headers, name, value)
+        });
+        let mut response = Response::new(body);
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        response
+    };
+    api.answer(call, envelope, reply).await
 }
 
 async fn read<T>(
     api: &Api,
     operation: &'static str,
     request: Request,
+    share: Share,
     parse: fn(&[u8]) -> Result<T, Status>,
 ) -> Result<(T, Envelope), Status> {
-    let account = request.extensions().get::<Account>();
-    let account = account.ok_or_else(|| Status::internal("the connection has no account"))?;
-    let mut envelope = api.envelope(operation, &request, account.share());
+    let mut envelope = api.envelope(operation, &request, share);
     let check = |bytes: &[u8]| match bytes.len() {
         ..=MAX_MESSAGE_BYTES => Ok(()),
         _ => Err(Status::out_of_range(format!(
@@ -53,9 +129,9 @@ async fn read<T>(
     }
 }
 
-async fn check(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
+async fn check(api: Arc<Api>, request: Request, share: Share) -> Result<Response, Status> {
     let parse = |body: &[u8]| Question::read(body).and_then(Question::into_check);
-    let (request, envelope) = read(&api, "POST /v1/check", request, parse).await?;
+    let (request, envelope) = read(&api, "POST /v1/check", request, share, parse).await?;
     let response = api.answer_backend(request, envelope).await?;
     let status = match response.reason() {
         _ if response.allowed => StatusCode::OK,
@@ -65,23 +141,23 @@ async fn check(State(api): State<Arc<Api>>, request: Request) -> Result<Response
     Ok(reply(status, &response.headers, Answer::from(&response)))
 }
 
-async fn settle(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
+async fn settle(api: Arc<Api>, request: Request, share: Share) -> Result<Response, Status> {
     let parse = |body: &[u8]| Question::read(body).and_then(Question::into_settlement);
-    let (request, envelope) = read(&api, "POST /v1/settle", request, parse).await?;
+    let (request, envelope) = read(&api, "POST /v1/settle", request, share, parse).await?;
     let response = api.answer_settle(request, envelope).await?;
     Ok(Json(Settled::from(response)).into_response())
 }
 
-async fn usage(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
+async fn usage(api: Arc<Api>, request: Request, share: Share) -> Result<Response, Status> {
     let parse = |body: &[u8]| Question::read(body).map(Question::into_usage);
-    let (request, envelope) = read(&api, "POST /v1/usage", request, parse).await?;
+    let (request, envelope) = read(&api, "POST /v1/usage", request, share, parse).await?;
     let response = api.answer_usage(request, envelope).await?;
     Ok(Json(Usage::from(response)).into_response())
 }
 
 /// Envoy's messages in proto3 JSON.
-async fn descriptors(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Failure> {
-    let (request, envelope) = read(&api, "POST /json", request, parse_descriptors).await?;
+async fn descriptors(api: Arc<Api>, request: Request, share: Share) -> Result<Response, Status> {
+    let (request, envelope) = read(&api, "POST /json", request, share, parse_descriptors).await?;
     let response = api.answer_envoy(request, envelope).await?;
 
     let mut body = DynamicMessage::new(message("RateLimitResponse"));
@@ -144,32 +220,20 @@ fn reply<'a>(
 ) -> Response {
     let mut response = (status, Json(body)).into_response();
     for (name, value) in headers {
-        if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
-            response.headers_mut().insert(name, value);
-        }
+        put_header(response.headers_mut(), name, value);
     }
     response
 }
 
-struct Failure(Status);
-
-impl From<Status> for Failure {
-    fn from(status: Status) -> Self {
-        Self(status)
-    }
-}
-
-impl IntoResponse for Failure {
-    fn into_response(self) -> Response {
-        let status = match self.0.code() {
-            tonic::Code::InvalidArgument => StatusCode::BAD_REQUEST,
-            tonic::Code::OutOfRange => StatusCode::PAYLOAD_TOO_LARGE,
-            tonic::Code::DeadlineExceeded => StatusCode::REQUEST_TIMEOUT,
-            tonic::Code::Unavailable | tonic::Code::ResourceExhausted => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
-        };
-        (status, Json(serde_json::json!({"error": self.0.message()}))).into_response()
-    }
+fn failure(error: Status) -> Response {
+    let status = match error.code() {
+        tonic::Code::InvalidArgument => StatusCode::BAD_REQUEST,
+        tonic::Code::OutOfRange => StatusCode::PAYLOAD_TOO_LARGE,
+        tonic::Code::DeadlineExceeded => StatusCode::REQUEST_TIMEOUT,
+        tonic::Code::Unavailable | tonic::Code::ResourceExhausted => {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+        _ => StatusCode::INTERNAL_SERVER_ERROR,
+    };
+    (status, Json(serde_json::json!({"error": error.message()}))).into_response()
 }

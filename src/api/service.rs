@@ -6,6 +6,7 @@ use hyper::Request;
 use hyper::header::HeaderName;
 use tonic::Status;
 
+use super::auth::AuthOptions;
 use super::headers::Headers;
 use super::trace::{self, Span, Tracer};
 use crate::engine::{BadCall, Call, Decision};
@@ -21,6 +22,7 @@ pub struct Api {
     pub limiter: Limiter,
     pub backend_headers: Headers,
     pub envoy: EnvoyOptions,
+    pub auth: AuthOptions,
     pub tracer: Option<Tracer>,
 }
 
@@ -39,7 +41,7 @@ pub struct EnvoyOptions {
 /// What a call's HTTP headers say, and the memory that its message holds.
 pub(super) struct Envelope {
     pub share: Share,
-    timeout: Option<Timeout>,
+    pub timeout: Option<Timeout>,
     span: Option<Span>,
 }
 

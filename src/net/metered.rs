@@ -33,13 +33,11 @@ pub trait Handler: Send + 'static {
     fn handle(&self, request: Request<Incoming>, share: &mut Share) -> Self::Reply;
 }
 
-/// Its routes find the connection's [`Account`] among the request's extensions.
 impl Handler for axum::Router {
     type Reply = Pin<Box<TowerToHyperServiceFuture<Self, Request<Incoming>>>>;
     type Body = axum::body::Body;
 
-    fn handle(&self, mut request: Request<Incoming>, share: &mut Share) -> Self::Reply {
-        request.extensions_mut().insert(share.account().clone());
+    fn handle(&self, request: Request<Incoming>, _: &mut Share) -> Self::Reply {
         Box::pin(TowerToHyperService::new(self.clone()).call(request))
     }
 }

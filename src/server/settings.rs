@@ -2,6 +2,7 @@
 
 mod admin;
 mod answers;
+mod auth;
 mod buckets;
 mod rules;
 mod tls;
@@ -15,6 +16,7 @@ use tracing::level_filters::LevelFilter;
 
 pub use self::admin::AdminSettings;
 use self::answers::AnswerSettings;
+use self::auth::AuthSettings;
 use self::buckets::BucketSettings;
 use self::rules::RuleSettings;
 pub use self::rules::{DatabaseSettings, FormatSettings};
@@ -36,6 +38,8 @@ pub struct Settings {
     pub buckets: BucketSettings,
     #[command(flatten)]
     pub answers: AnswerSettings,
+    #[command(flatten)]
+    pub auth: AuthSettings,
     #[command(flatten)]
     pub format: FormatSettings,
     #[command(flatten)]
@@ -59,7 +63,7 @@ pub struct PortSettings {
     )]
     pub grpc_addr: Address,
 
-    /// Decisions over HTTP: POST /v1/check and POST /json
+    /// Decisions over HTTP: /v1/check and /json, and /v1/auth for proxies
     #[arg(long, env = "RATEGATE_HTTP_ADDR", value_name = "ADDR")]
     #[arg(default_value = "off")]
     pub http_addr: OptionalAddress,

@@ -10,7 +10,8 @@ use tokio::runtime::Handle;
 use super::parts::Server;
 use super::threads;
 use crate::api::grpc::Grpc;
-use crate::api::{Api, Tracer, http};
+use crate::api::http::Http;
+use crate::api::{Api, Tracer};
 use crate::net::{Budget, Connection, Connections, Handler, Listener, Protocol, Tls, Turns};
 
 /// The memory that one worker's calls may hold.
@@ -29,7 +30,7 @@ pub(super) struct Workers {
 struct Worker {
     runtime: Handle,
     grpc: Grpc,
-    http: axum::Router,
+    http: Http,
     budget: Budget,
     turns: Turns,
     /// Each of the worker's connections holds a clone, so the reference count says how many it has.
@@ -75,20 +76,17 @@ impl Worker {
             limiter: server.limiter()?,
             backend_headers: server.settings.answers.for_backends(),
             envoy: server.settings.answers.for_envoy(),
+            auth: server.settings.auth.options(),
             tracer: server.traces.as_ref().map(|traces| Tracer(traces.tracer())),
         });
-        let mut router = http::router(api.clone());
-        if let Some(probes) = &server.profile.http_probes {
-            // That port is plain text, and must not be a way round mutual TLS.
-            if server.settings.tls.tls_client_ca.is_some() {
-                router = axum::Router::new();
-            }
-            router = router.merge(probes.clone());
-        }
+        let probes = server.profile.http_probes.clone();
+        // A port with probes is plain text, and must not be a way round mutual TLS.
+        let decides = probes.is_none() || server.settings.tls.tls_client_ca.is_none();
+        let http = Http::new(decides.then(|| api.clone()), probes.unwrap_or_default());
         Ok(Self {
             runtime: runtime.clone(),
             grpc: Grpc::new(api, server.readiness.grpc_health()),
-            http: router,
+            http,
             budget: Budget::new(BUDGET_BYTES),
             turns: Turns::start(),
             load: Arc::default(),

@@ -7,6 +7,7 @@
 mod support;
 
 mod admin;
+mod auth_api;
 mod backend_api;
 mod call_bounds;
 mod callers;
