@@ -16,8 +16,16 @@ pub const LEASE: &str = "10s";
 
 impl Lab {
     pub async fn ceiling(&self) -> Result<Server> {
+        self.empty_handler("--serve-ceiling").await
+    }
+
+    pub async fn http1_ceiling(&self) -> Result<Server> {
+        self.empty_handler("--serve-http1-ceiling").await
+    }
+
+    async fn empty_handler(&self, flag: &'static str) -> Result<Server> {
         let port = free_port();
-        let start = run_self("--serve-ceiling", port, None);
+        let start = run_self(flag, port, None);
         let process = self.cores.on_server(start).await??;
         Ok(Server::other(port, process.pid(), process))
     }

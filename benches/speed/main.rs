@@ -34,6 +34,9 @@ async fn main() -> Result<()> {
     if let Some(addr) = options.serve_ceiling {
         return ceiling::serve(addr).await;
     }
+    if let Some(addr) = options.serve_http1_ceiling {
+        return ceiling::serve_http1(addr).await;
+    }
     if let [addr, redis] = options.relay[..] {
         return relay::serve(addr, redis);
     }

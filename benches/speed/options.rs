@@ -56,9 +56,12 @@ pub struct Options {
     #[arg(long, num_args = 2, value_names = ["LISTEN", "REDIS"], value_parser = loopback)]
     pub relay: Vec<SocketAddr>,
 
-    /// How the benchmark runs itself as the empty handler.
+    /// How the benchmark runs itself as an empty handler.
     #[arg(long, hide = true)]
     pub serve_ceiling: Option<SocketAddr>,
+
+    #[arg(long, hide = true)]
+    pub serve_http1_ceiling: Option<SocketAddr>,
 
     /// Cargo passes this.
     #[arg(long = "bench", hide = true)]
@@ -83,6 +86,8 @@ pub enum Suite {
     Four,
     /// The route/key RPC and HTTP JSON
     Apis,
+    /// Forward auth and JSON over HTTP/1.1, beside an empty hyper handler
+    Http1,
     /// One call at a time
     Lone,
     /// 100,000 rules, 10,000 CIDRs, 1,000 patterns

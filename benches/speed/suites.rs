@@ -31,6 +31,7 @@ impl Suite {
             Self::Windows => windows::windows(lab).await,
             Self::Four => throughput::four(lab).await,
             Self::Apis => transport::apis(lab).await,
+            Self::Http1 => transport::http1(lab).await,
             Self::Lone => latency::lone(lab).await,
             Self::Rules => rules::many(lab).await,
             Self::Reload => rules::reload(lab).await,

@@ -122,6 +122,16 @@ impl Work {
         Self::new(Api::Http1, [request.into()], keys)
     }
 
+    /// What a proxy sends for a browser's request, with the key in the header `x-user`.
+    pub fn forward_auth(keys: u32) -> Arc<Self> {
+        let request = format!(
+            "GET /v1/auth HTTP/1.1\r\nhost: bench\r\nuser-agent: Mozilla/5.0 (X11; Linux x86_64)\r\naccept: */*\r\n\
+             x-forwarded-for: 203.0.113.7\r\nx-forwarded-host: shop.example\r\nx-forwarded-method: GET\r\n\
+             x-forwarded-proto: https\r\nx-forwarded-uri: /api/orders?page=2\r\nx-user: {KEY}\r\n\r\n"
+        );
+        Self::new(Api::Http1, [request.into()], keys)
+    }
+
     /// A plain request for a proxy, with the key in the header `x-user`.
     pub fn http_get(keys: u32) -> Arc<Self> {
         let request = format!("GET / HTTP/1.1\r\nhost: bench\r\nx-user: {KEY}\r\n\r\n");

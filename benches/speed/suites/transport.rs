@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::cases::{callers, from_envoy, usual_load};
+use super::cases::{IN_MEMORY, ON_REDIS, callers, from_envoy, usual_load};
 use crate::lab::{Case, Lab};
 use crate::launch::LEASE;
 use crate::load::{Load, Work, mutual_tls};
@@ -42,6 +42,43 @@ pub async fn apis(lab: &Lab) -> Result<()> {
     rows[2].versus(&rows[0], RATE, Target::AtLeast(0.5));
     rows[3].versus(&rows[0], RATE, Target::AtLeast(0.5));
     rows[3].versus(&rows[4], RATE, Target::None);
+    Ok(())
+}
+
+pub async fn http1(lab: &Lab) -> Result<()> {
+    let settings = lab
+        .settings()
+        .args(["--auth-domain", "bench", "--auth-entry", "user=X-User"]);
+    let mut servers = vec![("Empty hyper handler", lab.http1_ceiling().await?)];
+    for (name, server) in [
+        (IN_MEMORY, lab.in_memory(settings.clone()).await?),
+        (ON_REDIS, lab.on_redis(settings).await?),
+    ] {
+        let addr = server
+            .rategate
+            .as_ref()
+            .context("not rategate")?
+            .http_addr
+            .parse()?;
+        servers.push((name, server.at(addr)));
+    }
+    let keys = lab.size(100_000);
+    for (api, work) in [
+        ("Forward auth", Work::forward_auth(keys)),
+        ("/v1/check", Work::json_over_http1("orders", keys)),
+    ] {
+        let cases = Vec::from_iter(
+            servers
+                .iter()
+                .map(|(name, server)| Case::new(*name, server, Load::full(&work))),
+        );
+        let rows = lab
+            .compare(&format!("{api} over HTTP/1.1, 256 connections"), &cases)
+            .await?;
+        for row in &rows[1..] {
+            row.versus(&rows[0], RATE, Target::AtLeast(0.9));
+        }
+    }
     Ok(())
 }
 
