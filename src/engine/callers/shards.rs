@@ -1,4 +1,4 @@
-//! An immutable multimap from hashes to short texts, packed so that a million fit in some 70 MB.
+//! An immutable multimap from hashes to short texts, packed so that a million fit in some 80 MB.
 //! An edited copy shares with the original every shard that the edit did not touch.
 
 use std::sync::Arc;
@@ -17,6 +17,8 @@ pub(super) struct Shards<K> {
 struct Shard<K> {
     /// Sorted by hash.
     slots: Arc<[Slot<K>]>,
+    /// The same order again, in a form so compact that a search seldom leaves one cache line.
+    index: Arc<[Mark]>,
     /// In the order of the slots, so that each ends where the next begins.
     bytes: Arc<[u8]>,
 }
@@ -27,6 +29,14 @@ struct Slot<K> {
     key: K,
     start: u32,
     tag: u32,
+}
+
+/// With `start` here, a slot and its bytes are fetched from memory at the same time.
+#[derive(Clone, Copy)]
+struct Mark {
+    /// The bits of the hash that follow those which pick the shard.
+    hash: u32,
+    start: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -54,22 +64,26 @@ fn shard_of(hash: u64) -> usize {
     (hash >> (u64::BITS - SHARD_BITS)) as usize
 }
 
+fn within_shard(hash: u64) -> u32 {
+    (hash << SHARD_BITS >> u32::BITS) as u32
+}
+
 fn item_at<'a, K: Copy>(slots: &[Slot<K>], bytes: &'a [u8], at: usize) -> Item<'a, K> {
-    let Slot {
-        hash,
-        key,
-        start,
-        tag,
-    } = slots[at];
     let end = slots
         .get(at + 1)
         .map_or(bytes.len(), |next| next.start as usize);
-    let bytes = &bytes[start as usize..end];
-    Item {
-        hash,
-        key,
-        tag,
-        bytes,
+    slots[at].with(&bytes[slots[at].start as usize..end])
+}
+
+impl<K> Slot<K> {
+    fn with(self, bytes: &[u8]) -> Item<'_, K> {
+        let Self { hash, key, tag, .. } = self;
+        Item {
+            hash,
+            key,
+            tag,
+            bytes,
+        }
     }
 }
 
@@ -96,20 +110,27 @@ impl<K: Copy> Shards<K> {
 
     /// The items with this hash.
     pub fn get(&self, hash: u64) -> impl Iterator<Item = Item<'_, K>> {
-        let shard = self.shards.get(shard_of(hash));
-        let (slots, bytes) = shard.map_or_default(|shard| (&*shard.slots, &*shard.bytes));
+        let (shard, wanted) = (self.shards.get(shard_of(hash)), within_shard(hash));
+        let (index, slots, bytes) =
+            shard.map_or_default(|shard| (&*shard.index, &*shard.slots, &*shard.bytes));
         // The hash tells the place to within a few slots. A binary search would miss the cache at
         // every step.
-        let within_shard = u128::from(hash << SHARD_BITS);
-        let mut first = ((within_shard * slots.len() as u128) >> u64::BITS) as usize;
-        while first > 0 && slots[first - 1].hash >= hash {
+        let mut first = ((u64::from(wanted) * index.len() as u64) >> u32::BITS) as usize;
+        while first > 0 && index[first - 1].hash >= wanted {
             first -= 1;
         }
-        while first < slots.len() && slots[first].hash < hash {
+        while first < index.len() && index[first].hash < wanted {
             first += 1;
         }
-        let places = (first..slots.len()).take_while(move |&at| slots[at].hash == hash);
-        places.map(move |at| item_at(slots, bytes, at))
+        let places = (first..index.len()).take_while(move |&at| index[at].hash == wanted);
+        places
+            .filter(move |&at| slots[at].hash == hash)
+            .map(move |at| {
+                let end = index
+                    .get(at + 1)
+                    .map_or(bytes.len(), |next| next.start as usize);
+                slots[at].with(&bytes[index[at].start as usize..end])
+            })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Item<'_, K>> {
@@ -169,7 +190,12 @@ impl<K: Copy> Draft<K> {
         let mut items: Vec<_> = self.iter().collect();
         items.sort_unstable_by_key(|item| item.hash);
         let Self { slots, bytes } = Self::of(items.into_iter());
+        let mark = |slot: &Slot<K>| Mark {
+            hash: within_shard(slot.hash),
+            start: slot.start,
+        };
         Shard {
+            index: slots.iter().map(mark).collect(),
             slots: slots.into(),
             bytes: bytes.into(),
         }
@@ -204,6 +230,7 @@ impl<K: Copy> ShardsEdit<K> {
         let Self { mut base, drafts } = self;
         let empty = Shard {
             slots: Arc::default(),
+            index: Arc::default(),
             bytes: Arc::default(),
         };
         for (at, draft) in drafts.into_iter().enumerate() {
