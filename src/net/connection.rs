@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use hyper::body::{Body, Incoming};
 use hyper::service::Service;
 use hyper::{Request, Response};
@@ -191,7 +193,7 @@ impl Connection {
         };
         let served = tokio::select! {
             biased;
-            _ = evicted => Err(OverBudget.into()),
+            _ = seldom(evicted) => Err(OverBudget.into()),
             served = served => served,
         };
         if let Err(error) = served {
@@ -199,6 +201,12 @@ impl Connection {
         }
         drop(self._slot);
     }
+}
+
+/// Polls `event` only when it has been woken. A connection's task wakes for every call, and each
+/// poll of a timer or a channel would fetch memory that has left the cache since the last one.
+async fn seldom<F: Future>(event: F) -> Option<F::Output> {
+    FuturesUnordered::from_iter([event]).next().await
 }
 
 async fn serve_http(
@@ -225,7 +233,7 @@ async fn serve_http(
     tokio::select! {
         biased;
         served = connection.as_mut() => return served,
-        () = retire => connection.as_mut().graceful_shutdown(),
+        _ = seldom(retire) => connection.as_mut().graceful_shutdown(),
     }
     timeout(CLOSING_GRACE, connection).await?
 }

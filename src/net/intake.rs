@@ -139,6 +139,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Intake<S> {
         if this.taken == this.passed.len() {
             this.passed.clear();
             this.taken = 0;
+            // Such a connection has one call at a time, and so takes turns by itself.
+            if this.shedder.is_http1() && this.backlog.bytes.is_empty() {
+                this.backlog.bytes = BytesMut::new();
+                return Pin::new(&mut this.stream).poll_read(context, buffer);
+            }
             ready!(this.poll_turn(context))?;
         }
         let count = buffer.remaining().min(this.passed.len() - this.taken);

@@ -57,7 +57,8 @@ enum Protocol {
     #[default]
     Unknown,
     Http2,
-    /// HTTP/1.1, or HTTP/2 that we cannot follow. All of it is passed on.
+    Http1,
+    /// HTTP/2 that we cannot follow. All of it is passed on.
     Opaque,
 }
 
@@ -78,8 +79,12 @@ impl Shedder {
         match self.protocol {
             Protocol::Unknown => bytes.len() >= PREFACE.len() || !PREFACE.starts_with(bytes),
             Protocol::Http2 => bytes.len() >= MAX_FRAME_BYTES || Frame::first_in(bytes).is_some(),
-            Protocol::Opaque => !bytes.is_empty(),
+            Protocol::Http1 | Protocol::Opaque => !bytes.is_empty(),
         }
+    }
+
+    pub fn is_http1(&self) -> bool {
+        self.protocol == Protocol::Http1
     }
 
     /// The size of backlog at which to stop reading.
@@ -100,7 +105,7 @@ impl Shedder {
         now: Micros,
     ) -> Turn {
         if self.protocol == Protocol::Unknown && self.can_go_on(&backlog.bytes) {
-            self.protocol = Protocol::Opaque;
+            self.protocol = Protocol::Http1;
             if backlog.bytes.starts_with(PREFACE) {
                 passed.extend(PREFACE);
                 backlog.advance(PREFACE.len());
@@ -140,7 +145,7 @@ impl Shedder {
             self.searched -= length;
             backlog.advance(length);
         }
-        if self.protocol == Protocol::Opaque {
+        if matches!(self.protocol, Protocol::Http1 | Protocol::Opaque) {
             let length = backlog.bytes.len().min(BYTES_A_TURN);
             passed.extend(&backlog.bytes[..length]);
             backlog.advance(length);
