@@ -14,7 +14,7 @@ mod trace;
 
 pub use self::auth::AuthOptions;
 pub use self::body::MAX_MESSAGE_BYTES;
-pub use self::headers::{HeaderNames, HeaderSet, Headers};
+pub use self::headers::{HeaderNames, HeaderSet, HeaderWriter, Headers};
 pub use self::readiness::Readiness;
 pub use self::service::{Api, EnvoyOptions};
 pub use self::trace::Tracer;

@@ -54,13 +54,17 @@ impl AuthOptions {
     pub(super) fn entries(&self, headers: &HeaderMap) -> Result<Vec<Entry>, BadRequest> {
         let uri = only(headers, &URI)?.ok_or(BadRequest::Missing("X-Forwarded-Uri"))?;
         let address = self.client_address(headers)?;
-        let network = IpNet::new_assert(address, if address.is_ipv4() { 32 } else { 64 }).trunc();
+        let (text, mut network) = (address.to_string(), String::with_capacity(24));
+        match address {
+            IpAddr::V4(_) => network.extend([&text, "/32"]),
+            IpAddr::V6(_) => network = IpNet::new_assert(address, 64).trunc().to_string(),
+        }
         let values = [
             only(headers, &METHOD)?.map(<[u8]>::to_ascii_uppercase),
             only(headers, &HOST)?.map(host),
             Some(path::normalised(uri)?),
-            Some(address.to_string().into()),
-            Some(network.to_string().into()),
+            Some(text.into()),
+            Some(network.into()),
         ];
         let mut entries = Vec::with_capacity(values.len() + self.entries.len());
         for (key, value) in Self::KEYS.into_iter().zip(values) {

@@ -2,6 +2,7 @@
 
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 
 use crate::engine::bucket::{Algorithm, Alignment, Limit, Micros, Role, Wait, Windows};
 use crate::engine::rules::Effect;
@@ -34,10 +35,21 @@ pub struct Headers {
     pub names: HeaderNames,
 }
 
-/// Leaves out a header that HTTP cannot carry.
-pub(super) fn put_header(map: &mut HeaderMap, name: &str, value: impl TryInto<HeaderValue>) {
-    if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), value.try_into()) {
-        map.insert(name, value);
+/// Puts headers on HTTP responses. A worker uses only a few names, and parses each of them once.
+#[derive(Default)]
+pub struct HeaderWriter(Mutex<Vec<(String, HeaderName)>>);
+
+impl HeaderWriter {
+    /// Leaves out a header that HTTP cannot carry. `name` is ours or a setting, never a caller's.
+    pub(super) fn put(&self, map: &mut HeaderMap, name: &str, value: &str) {
+        let known = &mut *self.0.lock();
+        let at = known.iter().position(|(text, _)| text == name).or_else(|| {
+            known.push((name.to_owned(), name.parse().ok()?));
+            Some(known.len() - 1)
+        });
+        if let (Some(at), Ok(value)) = (at, HeaderValue::from_str(value)) {
+            map.insert(&known[at].1, value);
+        }
     }
 }
 

@@ -18,7 +18,6 @@ use tonic::codegen::BoxFuture;
 
 use super::auth::for_nginx;
 use super::body::{self, MAX_MESSAGE_BYTES, SMALL_MESSAGE_BYTES};
-use super::headers::put_header;
 use super::json::{Answer, Question, Settled, Usage, malformed};
 use super::service::{Api, Envelope};
 use crate::engine::{BadCall, Call, Decision, Descriptor};
@@ -30,7 +29,7 @@ use crate::proto::v1::Reason;
 type Request = hyper::Request<Incoming>;
 type Reply = BoxFuture<Response, Infallible>;
 
-/// It picks the decisions' routes itself, since a router would take a tenth of their time.
+/// It picks the decisions' routes itself, which spares each call a router's cloning and boxing.
 #[derive(Clone)]
 pub struct Http {
     /// `None` if the port serves only `others`.
@@ -99,7 +98,7 @@ async fn auth(api: Arc<Api>, request: Request, share: Share) -> Result<Response,
         // The request's map has room already.
         headers.clear();
         api.backend_headers.write(decision, |name, value| {
-            put_header(&mut headers, name, value)
+            api.header_writer.put(&mut headers, name, &value)
         });
         let mut response = Response::new(body);
         (*response.status_mut(), *response.headers_mut()) = (status, headers);
@@ -132,13 +131,13 @@ async fn read<T>(
 async fn check(api: Arc<Api>, request: Request, share: Share) -> Result<Response, Status> {
     let parse = |body: &[u8]| Question::read(body).and_then(Question::into_check);
     let (request, envelope) = read(&api, "POST /v1/check", request, share, parse).await?;
-    let response = api.answer_backend(request, envelope).await?;
+    let response = api.clone().answer_backend(request, envelope).await?;
     let status = match response.reason() {
         _ if response.allowed => StatusCode::OK,
         Reason::EmptyKey => StatusCode::FORBIDDEN,
         _ => StatusCode::TOO_MANY_REQUESTS,
     };
-    Ok(reply(status, &response.headers, Answer::from(&response)))
+    reply(&api, status, &response.headers, Answer::from(&response))
 }
 
 async fn settle(api: Arc<Api>, request: Request, share: Share) -> Result<Response, Status> {
@@ -158,7 +157,7 @@ async fn usage(api: Arc<Api>, request: Request, share: Share) -> Result<Response
 /// Envoy's messages in proto3 JSON.
 async fn descriptors(api: Arc<Api>, request: Request, share: Share) -> Result<Response, Status> {
     let (request, envelope) = read(&api, "POST /json", request, share, parse_descriptors).await?;
-    let response = api.answer_envoy(request, envelope).await?;
+    let response = api.clone().answer_envoy(request, envelope).await?;
 
     let mut body = DynamicMessage::new(message("RateLimitResponse"));
     body.transcode_from(&response)
@@ -168,7 +167,7 @@ async fn descriptors(api: Arc<Api>, request: Request, share: Share) -> Result<Re
         Code::Ok | Code::Unknown => StatusCode::OK,
     };
     let headers = response.response_headers_to_add.iter();
-    Ok(reply(status, headers.map(|h| (&h.key, &h.value)), body))
+    reply(&api, status, headers.map(|h| (&h.key, &h.value)), body)
 }
 
 fn parse_descriptors(body: &[u8]) -> Result<RateLimitRequest, Status> {
@@ -214,15 +213,25 @@ fn message(name: &str) -> MessageDescriptor {
 }
 
 fn reply<'a>(
+    api: &Api,
     status: StatusCode,
     headers: impl IntoIterator<Item = (&'a String, &'a String)>,
     body: impl Serialize,
-) -> Response {
-    let mut response = (status, Json(body)).into_response();
+) -> Result<Response, Status> {
+    // axum's `Json` starts with room for a third of the usual answer.
+    let mut json = Vec::with_capacity(512);
+    serde_json::to_writer(&mut json, &body).map_err(|error| Status::internal(error.to_string()))?;
+    let mut response = Response::new(json.into());
+    *response.status_mut() = status;
+    let map = response.headers_mut();
+    map.insert(
+        header::CONTENT_TYPE,
+        header::HeaderValue::from_static("application/json"),
+    );
     for (name, value) in headers {
-        put_header(response.headers_mut(), name, value);
+        api.header_writer.put(map, name, value);
     }
-    response
+    Ok(response)
 }
 
 fn failure(error: Status) -> Response {

@@ -7,7 +7,7 @@ use hyper::header::HeaderName;
 use tonic::Status;
 
 use super::auth::AuthOptions;
-use super::headers::Headers;
+use super::headers::{HeaderWriter, Headers};
 use super::trace::{self, Span, Tracer};
 use crate::engine::{BadCall, Call, Decision};
 use crate::limiter::{Limiter, Snapshot, Timeout, Unavailable};
@@ -21,6 +21,7 @@ const DESCRIPTOR_BYTES: usize = 384;
 pub struct Api {
     pub limiter: Limiter,
     pub backend_headers: Headers,
+    pub header_writer: HeaderWriter,
     pub envoy: EnvoyOptions,
     pub auth: AuthOptions,
     pub tracer: Option<Tracer>,

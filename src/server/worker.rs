@@ -11,7 +11,7 @@ use super::parts::Server;
 use super::threads;
 use crate::api::grpc::Grpc;
 use crate::api::http::Http;
-use crate::api::{Api, Tracer};
+use crate::api::{Api, HeaderWriter, Tracer};
 use crate::net::{Budget, Connection, Connections, Handler, Listener, Protocol, Tls, Turns};
 
 /// The memory that one worker's calls may hold.
@@ -75,6 +75,7 @@ impl Worker {
         let api = Arc::new(Api {
             limiter: server.limiter()?,
             backend_headers: server.settings.answers.for_backends(),
+            header_writer: HeaderWriter::default(),
             envoy: server.settings.answers.for_envoy(),
             auth: server.settings.auth.options(),
             tracer: server.traces.as_ref().map(|traces| Tracer(traces.tracer())),
