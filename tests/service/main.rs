@@ -29,6 +29,7 @@ mod leases;
 mod logs;
 mod manual;
 mod metrics;
+mod middleware;
 mod overload;
 mod plans;
 mod postgres_fields;
