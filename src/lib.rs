@@ -1,11 +1,12 @@
 //! rategate answers one question for Envoy and for backends: may this request go ahead?
 //!
-//! Rust backends need only [`proto`], which has the generated gRPC clients. With
-//! `default-features = false` it is all that they compile.
+//! Rust backends need only [`client`], which has a client and a tower layer, and [`proto`], which
+//! has the generated gRPC code. With `default-features = false` those are all that they compile.
 //!
 //! The other modules are the service itself, behind the default feature `service`, and may change in
 //! any release. Each imports only those listed after it.
 
+pub mod client;
 pub mod proto;
 
 #[cfg(feature = "service")]

@@ -12,6 +12,7 @@ mod backend_api;
 mod call_bounds;
 mod callers;
 mod check_command;
+mod client;
 mod compression;
 mod deploy;
 mod envoy_api;
