@@ -1,6 +1,7 @@
 //! Starts the servers to be measured, each on its core.
 
 use std::env;
+use std::net::SocketAddr;
 use std::process::Command;
 use std::rc::Rc;
 
@@ -26,6 +27,18 @@ impl Lab {
     async fn empty_handler(&self, flag: &'static str) -> Result<Server> {
         let port = free_port();
         let start = run_self(flag, port, None);
+        let process = self.cores.on_server(start).await??;
+        Ok(Server::other(port, process.pid(), process))
+    }
+
+    /// An axum server, behind the Rust layer if it is given rategate's address.
+    pub async fn backend(&self, rategate: Option<SocketAddr>) -> Result<Server> {
+        let port = free_port();
+        let start = run_self(
+            "--serve-backend",
+            port,
+            rategate.map(|addr| addr.to_string()),
+        );
         let process = self.cores.on_server(start).await??;
         Ok(Server::other(port, process.pid(), process))
     }

@@ -1,6 +1,7 @@
 //! Measures the built binary from outside, beside an empty tonic handler and any other Envoy
 //! rate-limit server. Linux only. See `cargo bench -- --help`.
 
+mod backend;
 mod ceiling;
 mod chart;
 mod cores;
@@ -36,6 +37,9 @@ async fn main() -> Result<()> {
     }
     if let Some(addr) = options.serve_http1_ceiling {
         return ceiling::serve_http1(addr).await;
+    }
+    if let [addr, rategate @ ..] = &options.serve_backend[..] {
+        return backend::serve(*addr, rategate.first()).await;
     }
     if let [addr, redis] = options.relay[..] {
         return relay::serve(addr, redis);

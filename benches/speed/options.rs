@@ -63,6 +63,10 @@ pub struct Options {
     #[arg(long, hide = true)]
     pub serve_http1_ceiling: Option<SocketAddr>,
 
+    /// How it runs itself as an axum server: its address, and rategate's if it is to have the layer.
+    #[arg(long, hide = true, num_args = 1..=2)]
+    pub serve_backend: Vec<SocketAddr>,
+
     /// Cargo passes this.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
@@ -102,6 +106,8 @@ pub enum Suite {
     Cluster,
     /// Through real Envoy (`tests/run --install` fetches it)
     Envoy,
+    /// An axum server with and without the Rust layer
+    Layer,
     /// Memory, idle CPU, time to ready, Redis bytes a bucket
     Footprint,
     /// 10 and 5 million keys, 1 KB values, 32 descriptors

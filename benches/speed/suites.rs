@@ -6,6 +6,7 @@ mod cases;
 mod footprint;
 mod holds;
 mod latency;
+mod layer;
 mod overload;
 mod production;
 mod proxy;
@@ -39,6 +40,7 @@ impl Suite {
             Self::Connections => transport::connections(lab).await,
             Self::Cluster => transport::cluster(lab).await,
             Self::Envoy => proxy::envoy(lab).await,
+            Self::Layer => layer::layer(lab).await,
             Self::Footprint => footprint::footprint(lab).await,
             Self::Sizes => throughput::sizes(lab).await,
             Self::Bookkeeping => admin::bookkeeping(lab).await,
