@@ -12,7 +12,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::net::TcpListener;
 use tonic::Status;
 
-use crate::envoy_edge::Edge;
+use crate::edge::Edge;
 use crate::support::{Rategate, Redis, eventually, free_port, get};
 
 const ONE_A_DAY: &str = "domain: edge\nrules: [{name: all, match: [route], rate: 1, period: 1d}]";

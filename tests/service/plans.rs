@@ -6,7 +6,7 @@ use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp};
 use serde_json::Value;
 
-use crate::envoy_edge::Edge;
+use crate::edge::Edge;
 use crate::manual::{code_blocks, page, yaml_blocks};
 use crate::support::{Postgres, Rategate, Redis, eventually, http, rategate, run};
 

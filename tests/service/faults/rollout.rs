@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::rounds;
-use crate::envoy_edge::Edge;
+use crate::edge::Edge;
 use crate::support::{Rategate, Redis, Signal, eventually, http};
 
 #[tokio::test]
