@@ -1,10 +1,12 @@
-# Limits for envoy.yaml, whose descriptor has the entries route, path, masked_remote_address and,
-# when their headers are sent, user and device. Every rule that matches applies.
+# Limits for Envoy, nginx, Caddy and Traefik as deploy/ sets them up. Each request has the entries
+# path and masked_remote_address and, when their headers are sent, user and device. Every rule that
+# matches applies.
 domain: edge
 rules:
-  # By route: what the API can take from all callers together.
+  # What the API can take from all callers together.
   - name: api-total
-    match: [route=api]
+    match: ["path~(?i)/api([/;].*)?"]
+    per: []
     rate: 5000
 
   # By client address. This holds whatever headers a client sends or makes up.
@@ -23,7 +25,8 @@ rules:
 
   # By user. The low limit is the base, so leaving the header out gains nothing.
   - name: api-anonymous
-    match: [route=api, masked_remote_address]
+    match: ["path~(?i)/api([/;].*)?", masked_remote_address]
+    per: [masked_remote_address]
     rate: 60
     period: 1h
   - name: api-user
