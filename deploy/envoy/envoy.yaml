@@ -30,6 +30,11 @@ static_resources:
             - name: app
               domains: ["*"]
               routes:
+              # Servlet containers drop a segment's parameters, and so take /;x/login and
+              # /a/%2e%2e;/login for /login. Envoy's normalisation leaves both.
+              - name: ambiguous
+                match: {safe_regex: {regex: '.*/(\.\.?;|;[^/]*/).*'}}
+                direct_response: {status: 400}
               - name: api
                 match: {safe_regex: {regex: "(?i)/api([/;].*)?"}}
                 route: {cluster: app}
@@ -53,6 +58,8 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
                       descriptor_key: path
                       text: request.url_path
+                - request_headers: {header_name: ":method", descriptor_key: method}
+                - remote_address: {}
                 # An IPv6 client can pick any address in its /64.
                 - masked_remote_address: {v4_prefix_mask_len: 32, v6_prefix_mask_len: 64}
                 # Without skip_if_absent, a missing header drops the descriptor and all its limits.
