@@ -5,11 +5,11 @@ pub(in crate::api) enum BadPath {
     #[error("the path must start with /")]
     Relative,
     /// Servers disagree on what these mean, so no spelling would be right for all of them.
-    #[error("the path must not hold %2F, %5C, %00, # or //..")]
+    #[error("the path must not hold %2F, %5C, %00, #, //.., /;/ or an escape within an escape")]
     Ambiguous,
 }
 
-/// Leaves out the query, decodes what needs no escape, resolves `.` and `..`, and merges slashes.
+/// Leaves out the query, escapes what needs it and nothing else, resolves `.` and `..`, and merges slashes.
 pub(super) fn normalised(uri: &[u8]) -> Result<Vec<u8>, BadPath> {
     if uri.contains(&b'#') {
         return Err(BadPath::Ambiguous);
@@ -22,10 +22,15 @@ pub(super) fn normalised(uri: &[u8]) -> Result<Vec<u8>, BadPath> {
     };
     let (mut path, mut has_merged, mut ends_in_slash) =
         (Vec::with_capacity(sent.len()), false, false);
+    let mut has_only_parameters = false;
     for segment in segments {
+        // Some servers take `/;x/login` for `/login`.
+        if std::mem::replace(&mut has_only_parameters, segment.starts_with(b";")) {
+            return Err(BadPath::Ambiguous);
+        }
         let start = path.len();
         path.push(b'/');
-        push_decoded(&mut path, segment)?;
+        push_respelled(&mut path, segment)?;
         let segment = &path[start + 1..];
         // Some servers drop a segment's parameters, and so take `..;x` for `..`.
         let kept = match segment.split(|&byte| byte == b';').next() {
@@ -48,10 +53,16 @@ pub(super) fn normalised(uri: &[u8]) -> Result<Vec<u8>, BadPath> {
     Ok(path)
 }
 
-fn push_decoded(path: &mut Vec<u8>, mut segment: &[u8]) -> Result<(), BadPath> {
-    while let Some(at) = memchr::memchr(b'%', segment) {
+fn push_respelled(path: &mut Vec<u8>, mut segment: &[u8]) -> Result<(), BadPath> {
+    let is_special = |byte: &u8| matches!(byte, 0..=b' ' | b'"' | b'%' | b'<' | b'>' | b'^' | b'`' | b'{'..=b'}' | 0x7f..);
+    while let Some(at) = segment.iter().position(is_special) {
         let (before, escape) = segment.split_at(at);
         path.extend_from_slice(before);
+        if escape[0] != b'%' {
+            path.extend_from_slice(format!("%{:02X}", escape[0]).as_bytes());
+            segment = &escape[1..];
+            continue;
+        }
         let digit = |at: usize| char::from(*escape.get(at)?).to_digit(16);
         let (byte, length) = match digit(1)
             .zip(digit(2))
@@ -59,6 +70,10 @@ fn push_decoded(path: &mut Vec<u8>, mut segment: &[u8]) -> Result<(), BadPath> {
         {
             Some(b'/' | b'\\' | 0) => return Err(BadPath::Ambiguous),
             Some(byte) if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) => (byte, 3),
+            // Decoding `%%32%66` would make the escape `%2f`.
+            None if escape[1..].iter().take(2).any(|&byte| byte == b'%') => {
+                return Err(BadPath::Ambiguous);
+            }
             _ => (b'%', 1),
         };
         path.push(byte);
@@ -89,6 +104,7 @@ mod tests {
                 ][..],
             ),
             ("/a/", &["/a//", "/a/.", "/a/b/..", "/a/b/../"]),
+            ("/%7Ba%7D/%C3%A9", &["/{a}/é", "/%7Ba%7D/%C3%A9"]),
             ("/", &["/", "/?", "/..", "///"]),
             ("/a%20b/%/%zz;x/...", &["/a%20b/%/%zz;x/..."]),
         ] {
@@ -110,6 +126,8 @@ mod tests {
             "/login#x",
             "/login%00",
             "/a//../login",
+            "/;x/login",
+            "/%%32%66",
         ] {
             assert_eq!(
                 normalised(path.as_bytes()),
