@@ -40,11 +40,11 @@ impl Envoy {
     }
 }
 
-/// Serves 200, with the path and query as the body, until the test ends. Returns the port.
+/// Serves 200, with the path, the query and the body that it was sent, until the test ends. Returns the port.
 pub async fn start_app() -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();
-    let app = Router::new().fallback(async |uri: Uri| uri.to_string());
+    let app = Router::new().fallback(async |uri: Uri, body: String| format!("{uri}{body}"));
     tokio::spawn(axum::serve(listener, app).into_future());
     port
 }

@@ -1,6 +1,7 @@
 //! A TCP relay that can delay replies, fall silent, or be pointed at another server as a DNS name can.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -12,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 pub struct Relay {
     pub addr: String,
     state: Arc<Mutex<(String, CancellationToken)>>,
+    accepted: Arc<AtomicUsize>,
 }
 
 impl Relay {
@@ -28,9 +30,11 @@ impl Relay {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let addr = listener.local_addr().unwrap().to_string();
         let state = Arc::new(Mutex::new((target.to_owned(), CancellationToken::new())));
-        let current = state.clone();
+        let accepted = Arc::new(AtomicUsize::new(0));
+        let (current, count) = (state.clone(), accepted.clone());
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
+                count.fetch_add(1, Ordering::Relaxed);
                 let (target, silence) = current.lock().clone();
                 let delay = delay.clone();
                 tokio::spawn(async move {
@@ -44,7 +48,16 @@ impl Relay {
                 });
             }
         });
-        Self { addr, state }
+        Self {
+            addr,
+            state,
+            accepted,
+        }
+    }
+
+    /// How many connections have been made to it.
+    pub fn accepted(&self) -> usize {
+        self.accepted.load(Ordering::Relaxed)
     }
 
     /// The connections that are open stay so, and carry nothing more. New ones work.

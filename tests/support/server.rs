@@ -124,6 +124,10 @@ impl Rategate {
         self.grpc_addr.rsplit(':').next().unwrap()
     }
 
+    pub fn http_port(&self) -> &str {
+        self.http_addr.rsplit(':').next().unwrap()
+    }
+
     /// The status of `/healthz` or `/readyz`; `None` while nothing listens.
     pub async fn probe(&self, path: &str) -> Option<u16> {
         probe(&self.metrics_addr, path).await

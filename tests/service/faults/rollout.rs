@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::rounds;
 use crate::edge::Edge;
-use crate::support::{Rategate, Redis, Signal, eventually, http};
+use crate::support::{Proxy, Rategate, Redis, Signal, eventually, http};
 
 #[tokio::test]
 async fn a_rolling_restart_behind_envoy_failing_closed_gives_no_5xx() {
@@ -22,7 +22,7 @@ async fn a_rolling_restart_behind_envoy_failing_closed_gives_no_5xx() {
         .redis(&redis)
         .args(["--drain-delay", "4s"]);
     let mut replicas: [_; 2] = tokio::join!(settings.start(), settings.start()).into();
-    let edge = Edge::start(&[&replicas[0], &replicas[1]], 0).await;
+    let edge = Edge::start(Proxy::Envoy, &[&replicas[0], &replicas[1]], &[]).await;
 
     let (done, client) = (Cell::new(false), http().build().unwrap());
     let visitor = async |_| {
