@@ -108,6 +108,8 @@ pub enum Suite {
     Envoy,
     /// An axum server with and without the Rust layer
     Layer,
+    /// Through nginx, Caddy and Traefik (`tests/run --all --install` fetches them)
+    Proxies,
     /// Memory, idle CPU, time to ready, Redis bytes a bucket
     Footprint,
     /// 10 and 5 million keys, 1 KB values, 32 descriptors

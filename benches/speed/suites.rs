@@ -41,6 +41,7 @@ impl Suite {
             Self::Cluster => transport::cluster(lab).await,
             Self::Envoy => proxy::envoy(lab).await,
             Self::Layer => layer::layer(lab).await,
+            Self::Proxies => proxy::forward_auth(lab).await,
             Self::Footprint => footprint::footprint(lab).await,
             Self::Sizes => throughput::sizes(lab).await,
             Self::Bookkeeping => admin::bookkeeping(lab).await,

@@ -31,10 +31,14 @@ impl Protocol for Http1 {
         let Some((head, body)) = str::from_utf8(input)?.split_once("\r\n\r\n") else {
             return Ok(0);
         };
-        let length = head
-            .lines()
-            .find_map(|line| line.strip_prefix("content-length: "));
-        if body.len() < length.context("an answer has no content-length")?.parse()? {
+        let mut headers = head.lines().filter_map(|line| line.split_once(": "));
+        let length = headers.find(|(name, _)| name.eq_ignore_ascii_case("content-length"));
+        if body.len()
+            < length
+                .context("an answer has no content-length")?
+                .1
+                .parse()?
+        {
             return Ok(0);
         }
         let answer = match head.split(' ').nth(1) {

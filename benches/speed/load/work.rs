@@ -132,9 +132,9 @@ impl Work {
         Self::new(Api::Http1, [request.into()], keys)
     }
 
-    /// A plain request for a proxy, with the key in the header `x-user`.
+    /// A plain request for a proxy, with the key in the header `x-user-id`.
     pub fn http_get(keys: u32) -> Arc<Self> {
-        let request = format!("GET / HTTP/1.1\r\nhost: bench\r\nx-user: {KEY}\r\n\r\n");
+        let request = format!("GET / HTTP/1.1\r\nhost: bench\r\nx-user-id: {KEY}\r\n\r\n");
         Self::new(Api::Http1, [request.into()], keys)
     }
 
