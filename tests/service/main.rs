@@ -48,6 +48,7 @@ mod redis_proxy;
 mod redis_recovery;
 mod redis_tls;
 mod settings;
+mod spring;
 mod stores;
 mod tls;
 mod traces;

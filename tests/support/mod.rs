@@ -28,6 +28,7 @@ mod proxy;
 mod redis;
 mod relay;
 mod server;
+mod spring;
 mod xds;
 
 use std::fs;
@@ -50,6 +51,7 @@ pub use self::proxy::{Proxy, RunningProxy};
 pub use self::redis::Redis;
 pub use self::relay::Relay;
 pub use self::server::{Builder, Output, PROGRAM, Rategate, rategate, run, without_settings};
+pub use self::spring::{Gateway, Limiters};
 pub use self::xds::XdsServer;
 
 /// Long enough for a busy machine. Only a failing test waits this long.
