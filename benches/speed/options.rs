@@ -110,6 +110,8 @@ pub enum Suite {
     Layer,
     /// Through nginx, Caddy and Traefik (`tests/run --all --install` fetches them)
     Proxies,
+    /// Through Spring Cloud Gateway, beside its own Redis limiter (needs Java, Maven and Envoy)
+    Spring,
     /// Memory, idle CPU, time to ready, Redis bytes a bucket
     Footprint,
     /// 10 and 5 million keys, 1 KB values, 32 descriptors

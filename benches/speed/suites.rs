@@ -11,6 +11,7 @@ mod overload;
 mod production;
 mod proxy;
 mod rules;
+mod spring;
 mod throughput;
 mod transport;
 mod windows;
@@ -42,6 +43,7 @@ impl Suite {
             Self::Envoy => proxy::envoy(lab).await,
             Self::Layer => layer::layer(lab).await,
             Self::Proxies => proxy::forward_auth(lab).await,
+            Self::Spring => spring::spring(lab).await,
             Self::Footprint => footprint::footprint(lab).await,
             Self::Sizes => throughput::sizes(lab).await,
             Self::Bookkeeping => admin::bookkeeping(lab).await,
