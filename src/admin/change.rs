@@ -59,10 +59,10 @@ fn summary(before: Option<&RuleSpec>, after: Option<&RuleSpec>) -> String {
     parts.collect::<Vec<_>>().join(", ")
 }
 
-/// A value as people write it. An item of a list is quoted only if it would read as two.
+/// A value as people write it. An item of a list is quoted only if YAML would misread it.
 fn shown(value: &Value) -> String {
     let item = |item: &Value| match shown(item) {
-        text if text.contains(',') => format!("{text:?}"),
+        text if needs_quotes(&text) => Value::String(text).to_string(),
         text => text,
     };
     match value {
@@ -70,5 +70,45 @@ fn shown(value: &Value) -> String {
         Value::String(text) => text.clone(),
         Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(item)).join(", ")),
         other => other.to_string(),
+    }
+}
+
+fn needs_quotes(item: &str) -> bool {
+    !item.starts_with(char::is_alphanumeric)
+        || item.contains([',', '[', ']', '{', '}', '#'])
+        || item.contains(": ")
+        || item.ends_with(':')
+        || item.eq_ignore_ascii_case("null")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_can_be_pasted_into_a_rule_file() {
+        let terms = [
+            "!staff",
+            "key",
+            "plan != free",
+            "k in [a, b]",
+            "k in [a]",
+            "path like /users/{id}",
+            ":path=/a",
+            r"k~\d{2}",
+            r"k~\d+",
+            "k=a #b",
+            "k=a: b",
+            "k=a:",
+            "k=*",
+            "k=\"a\"",
+            "null",
+        ];
+        let text = shown(&serde_json::json!(terms));
+        assert!(
+            text.starts_with(r#"["!staff", key, plan != free, "#),
+            "{text}"
+        );
+        assert_eq!(serde_saphyr::from_str::<Vec<String>>(&text).unwrap(), terms);
     }
 }
