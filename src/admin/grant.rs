@@ -91,7 +91,7 @@ impl Operations {
             // The grant could land in another window than the one that the caller's calls count in.
             _ if verdict.is_unaligned => {
                 return refuse(
-                    "takes its time_zone or starts_at from an entry that this call lacks; add that entry",
+                    "takes its time_zone or starts_at from an entry that is missing or unreadable; add or correct that entry",
                 );
             }
             (Effect::Limit(limit), Some(bucket)) => (limit, bucket),

@@ -165,7 +165,7 @@ fn applying(
 ) -> Applying {
     let rule = verdict.rule;
     let seconds = |time: Micros| time as f64 / 1e6;
-    let words = match (rule.definition(), verdict.effect) {
+    let mut words = match (rule.definition(), verdict.effect) {
         (Some(definition), _) => {
             written.words_for(&definition.spec, &call.descriptors()[0].entries)
         }
@@ -178,6 +178,9 @@ fn applying(
         }),
         _ => "A setting of the service decides.".to_owned(),
     };
+    if verdict.is_unaligned {
+        words += " The entry for its time_zone or starts_at is missing or unreadable, so the default is used.";
+    }
     let locked_until = look
         .outcome()
         .map(|outcome| outcome.locked_until)

@@ -103,16 +103,15 @@ async fn a_grant_that_would_not_help_one_caller_is_refused() {
             "only yearly, tokens, all",
         ),
         ("api ann --rule tokens --amount 0", "from 1 to 10^12"),
-        (
-            "api ann --rule yearly --amount 5",
-            "an entry that this call lacks",
-        ),
+        ("api ann --rule yearly --amount 5", "missing or unreadable"),
         ("api eve --rule banned --amount 5", "lifts no block"),
         ("stream ann --rule streams --amount 5", "add an override"),
     ] {
         let (code, said) = fleet.cli(&format!("grant {grant}")).await;
         assert!(code == 2 && said.contains(why), "{grant}: {said}");
     }
+    let (_, said) = fleet.cli("explain api ann").await;
+    assert_eq!(said.matches("missing or unreadable").count(), 1, "{said}");
     let banned = limit_named(&fleet, &json!({"route": "api", "key": "eve"}), "banned").await;
     assert_eq!(
         (&banned["limit"], &banned["resets_at"]),
