@@ -1,5 +1,7 @@
 //! Warnings for valid rules that cannot do what their author must have meant.
 
+mod lists;
+
 use crate::engine::bucket::{Algorithm, Role};
 use crate::engine::rules::{Effect, PerKey, Rule, RuleSet, Term, Test, addresses};
 
@@ -11,6 +13,7 @@ const ONE_AN_ITEM: &str = "write each as an item of its own, as in [key, route]"
 pub fn warning_for(rules: &RuleSet, rule: &Rule) -> Option<String> {
     rule.terms()
         .find_map(looks_mistyped)
+        .or_else(|| lists::mistyped(rule))
         .or_else(|| expression_in_per(rule))
         .or_else(|| mistyped_per(rule))
         .or_else(|| never_matches(rule))

@@ -29,8 +29,8 @@ mod ties;
 mod validate;
 mod work;
 
-pub use address::addresses;
 pub(super) use address::range;
+pub use address::{addresses, looks_like_address};
 pub use applying::Applying;
 pub use descriptor::{Descriptor, Entry, Lookups};
 pub use effect::Effect;

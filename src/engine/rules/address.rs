@@ -31,6 +31,15 @@ pub(in crate::engine) fn range(text: &str) -> Option<IpNet> {
     }
 }
 
+/// Whether the text has the shape of an address or a range, be it a valid one or not.
+pub fn looks_like_address(text: &str) -> bool {
+    let has_only = |radix| {
+        text.chars()
+            .all(|c| c.is_digit(radix) || ".:/*- ".contains(c))
+    };
+    (text.matches('.').count() >= 3 && has_only(10)) || (text.contains("::") && has_only(16))
+}
+
 /// The text without its port, brackets and zone.
 fn host(text: &str) -> Option<&str> {
     let host = match text.rsplit_once(':') {

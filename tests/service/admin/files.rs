@@ -115,6 +115,45 @@ async fn validate_warns_of_rules_that_can_never_match_or_never_bind() {
             Some("leaves out the entry"),
         ),
         ("match: [plan, plan != free], unlimited: true", None),
+        (
+            "match: [method=POST,PUT], rate: 1",
+            Some("method in [POST, PUT]"),
+        ),
+        (
+            "match: [plan != free,trial], rate: 1",
+            Some("plan not in [free, trial]"),
+        ),
+        ("match: [country=DE,FR], rate: 1", Some("a term of its own")),
+        ("match: [path=/a,/b], rate: 1", Some("a term of its own")),
+        ("match: [method=POST|PUT], rate: 1", Some("several values")),
+        (
+            "match: ['method in [POST PUT]'], rate: 1",
+            Some("several values"),
+        ),
+        (
+            "match: ['plan in [free trial]'], rate: 1",
+            Some("several values"),
+        ),
+        (
+            "match: ['ip in [1.2.3.4, 1.2.3.400]'], rate: 1",
+            Some("no address"),
+        ),
+        (
+            "match: ['ip in [1.2.3.4-1.2.3.9]'], rate: 1",
+            Some("no address"),
+        ),
+        (
+            "match: [route=a,key,plan != free,customer,METHOD=GET,PATH], rate: 1",
+            None,
+        ),
+        (
+            "match: [user=auth0|12, op=GET /a, version=1.2.3.400, ip=1.2.3.4], rate: 1",
+            None,
+        ),
+        (
+            "match: ['city in [New York, Rome]', 'ip in [1.2.3.*, ::1]'], rate: 1",
+            None,
+        ),
         ("match: [k<5], rate: 1", Some("no comparisons")),
         ("match: [k>=5], rate: 1", Some("no comparisons")),
         ("match: [key route=a], rate: 1", Some("an item of its own")),
