@@ -17,6 +17,11 @@ const RESERVED: [&str; 5] = ["entry", "value", "domain", "expires_at", "adds"];
 
 const NO_HEADER: &str = "this is not a header; name the entry and then the added keys, \
     as in key,customer,plan. For a plain list, give --entry";
+const NO_LIST: &str = "this is not a header, and a plain list has only one value on a line; \
+    remove the rest of each line, or add a header that names every column";
+/// What the name of an entry commonly ends in. Any other word may be an API key.
+const ENTRY_WORDS: &str = "key keys apikey token id user username email customer client tenant \
+    account org host address addresses ip ips cidr";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Column {
@@ -53,7 +58,7 @@ struct Sample<'a> {
 }
 
 impl Header {
-    /// `entry` takes the place of the first column's name.
+    /// `entry` picks the column of that name, or else renames the first.
     pub fn find(text: &str, entry: Option<&str>) -> Result<Self, Fault> {
         let hint = text.trim_start_matches('"').as_bytes().first_chunk::<5>();
         let (separators, start) = match hint {
@@ -138,7 +143,7 @@ impl<'a> Sample<'a> {
         match self.rows.iter().filter(|row| is_wide(row)).count() * 2 > self.rows.len() {
             true => Err(self.fault(
                 self.rows.iter().find(|row| is_wide(row)).unwrap_or(first),
-                NO_HEADER,
+                entry.map_or(NO_HEADER, |_| NO_LIST),
             )),
             false => self.header_of_list(first, entry),
         }
@@ -185,7 +190,7 @@ impl<'a> Sample<'a> {
         if columns.len() > MAX_COLUMNS {
             return Err(self.fault(row, format!("there are more than {MAX_COLUMNS} columns")));
         }
-        let entry = name_entry(&mut columns, entry).map_err(|why| self.fault(row, why))?;
+        let entry = name_entry(&mut columns, row, entry).map_err(|why| self.fault(row, why))?;
         for (number, column) in (1..).zip(&columns) {
             if *column != Column::Unnamed && columns[..number - 1].contains(column) {
                 return Err(self.fault(
@@ -231,11 +236,47 @@ impl Row {
         words.any(|word| ["address", "addresses", "ip", "cidr"].contains(&word))
     }
 
+    /// A wrong guess would lose a row, or show an API key as a name or as an added entry.
+    fn check_first_is_entry(&self, given: Option<&str>) -> Result<(), &'static str> {
+        let Some(first) = name(self.first()) else {
+            return Ok(());
+        };
+        let sought = last_word(given.unwrap_or("key"));
+        let is_sought = |name: &str| last_word(name).eq_ignore_ascii_case(sought);
+        if is_sought(&first) {
+            Ok(())
+        } else if self
+            .cells
+            .iter()
+            .filter_map(name)
+            .any(|name| is_sought(&name))
+        {
+            Err("a later column may hold the callers; give the name of their column as --entry")
+        } else if is_common_entry(&first) {
+            Ok(())
+        } else {
+            Err(
+                "this may be a header or a caller; add a header such as key,customer,plan, \
+                 or, if it is one, give the name of the callers' column as --entry",
+            )
+        }
+    }
+
     /// An API key has digits and an entry's name has none, which tells a file without a header.
     fn has_names(&self) -> bool {
         let is_name = |cell| !matches!(Cell::read(cell), Cell::Plain(_)) || name(cell).is_some();
         self.cells.iter().all(is_name) && !has_digits(Cell::read(self.first()))
     }
+}
+
+fn last_word(name: &str) -> &str {
+    name.rsplit(['_', '-', '/', '.', ':'])
+        .next()
+        .unwrap_or(name)
+}
+
+fn is_common_entry(name: &str) -> bool {
+    ENTRY_WORDS.split(' ').any(|word| word == last_word(name))
 }
 
 fn has_digits(cell: Cell) -> bool {
@@ -269,11 +310,22 @@ fn column(cell: &str) -> Column {
 }
 
 /// Marks the column of values, and gives their entry unless a column has that too.
-fn name_entry(columns: &mut [Column], given: Option<&str>) -> Result<Option<String>, &'static str> {
+fn name_entry(
+    columns: &mut [Column],
+    row: &Row,
+    given: Option<&str>,
+) -> Result<Option<String>, &'static str> {
     let are_columns = [Column::Entry, Column::Value].map(|column| columns.contains(&column));
-    let first = columns
-        .iter_mut()
-        .find(|column| **column != Column::Unnamed);
+    let is_given = |column: &Column| matches!((column, given), (Column::Adds(key), Some(given)) if key.eq_ignore_ascii_case(given));
+    let named = columns.iter().position(is_given);
+    let at = named.or_else(|| columns.iter().position(|column| *column != Column::Unnamed));
+    let first = at.map(|at| &mut columns[at]);
+    if matches!(
+        (are_columns, named, &first),
+        ([false, false], None, Some(Column::Adds(_)))
+    ) {
+        row.check_first_is_entry(given)?;
+    }
     match (are_columns, first, given) {
         ([true, true], _, None) => Ok(None),
         ([true, true], _, Some(_)) => Err("the file has a column `entry`, so leave out --entry"),
@@ -295,7 +347,10 @@ fn name_entry(columns: &mut [Column], given: Option<&str>) -> Result<Option<Stri
 pub fn written(key: &str, is_entry: bool) -> String {
     let is_plain = name(key).is_some_and(|name| name == key)
         && !RESERVED.contains(&key)
-        && !(is_entry && has_digits(Cell::Plain(key)));
+        && match is_entry {
+            true => is_common_entry(key) && !has_digits(Cell::Plain(key)),
+            false => last_word(key) != "key",
+        };
     match is_plain {
         true => key.to_owned(),
         false => literal(key),

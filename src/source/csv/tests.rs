@@ -101,6 +101,42 @@ fn a_plain_list_takes_its_entry_and_adds_from_the_command() {
 }
 
 #[test]
+fn the_entry_picks_the_column_of_its_name() {
+    let text = "customer,Key,plan\n42,k1,pro\n";
+    assert_eq!(
+        read_with(text, Some("key"), &[]),
+        "default key=k1 customer=42,plan=pro"
+    );
+    let unusual = read_with("project,plan\nx,pro", Some("project"), &[]);
+    assert_eq!(unusual, "default project=x plan=pro");
+}
+
+#[test]
+fn a_first_row_that_could_be_misread_is_refused_and_not_quoted() {
+    let headless = "k_SECRET_a,acme,pro\nk_SECRET_b,beta,free";
+    for (text, entry, why) in [
+        (headless, None, "a header or a caller"),
+        (headless, Some("key"), "a header or a caller"),
+        ("k_SECRET_a\nk_SECRET_2", None, "a header or a caller"),
+        ("customer,key\n42,k_SECRET", None, "a later column"),
+        (
+            "customer,API Key\n42,k_SECRET",
+            Some("key"),
+            "a later column",
+        ),
+        (
+            "1.10.16.0/20 ; SBL256894",
+            Some("ip"),
+            "one value on a line",
+        ),
+    ] {
+        let said = read_with(text, entry, &["a=1"]);
+        assert!(said.starts_with("line 1: ") && said.contains(why), "{said}");
+        assert!(!said.to_lowercase().contains("secret"), "{said}");
+    }
+}
+
+#[test]
 fn an_expiry_without_an_offset_is_in_utc() {
     for (cell, time) in [
         ("2027-03-01", "2027-03-01T00:00:00Z"),
