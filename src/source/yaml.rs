@@ -163,6 +163,9 @@ pub fn add_callers(
         spec.domain = spec.domain.or(domain.map(str::to_owned));
         let fail = |problem: String| FileError::new(path, Some(line), format!("caller: {problem}"));
         let valid = spec.validate().map_err(|error| fail(error.to_string()))?;
+        valid
+            .check_address()
+            .map_err(|error| fail(error.to_string()))?;
         let name = (valid.domain.to_owned(), valid.entry.to_owned(), valid.value);
         match lines.insert(name, line) {
             Some(first) => Err(fail(format!(

@@ -99,7 +99,11 @@ impl SetCaller {
                 give it a new end (--expires-in) or none (--expires-at never)";
             return Err(Error::Invalid(why.into()));
         }
-        Ok(spec.validate()?.to_spec())
+        let caller = spec.validate()?;
+        if old.is_none() {
+            caller.check_address()?;
+        }
+        Ok(caller.to_spec())
     }
 }
 

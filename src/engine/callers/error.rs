@@ -25,6 +25,8 @@ pub enum CallerError {
     Digest,
     #[error("`value` starts as an address range, but is not one such as 10.8.0.0/16")]
     Range,
+    #[error("`value` is not an address or a range such as 10.8.0.0/16")]
+    Address,
     #[error("`adds` may have {MAX_ADDS} items and {MAX_ADDS_BYTES} bytes at most")]
     TooManyAdds,
     #[error("item {0} of `adds` must be `key=value`, with no control characters")]

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{CallerError, MAX_ADDS, MAX_ADDS_BYTES, MAX_DOMAIN, MAX_KEY, RESERVED};
 use super::value::CallerValue;
-use crate::engine::rules::DEFAULT_DOMAIN;
+use crate::engine::rules::{DEFAULT_DOMAIN, looks_like_address};
 
 /// A caller as people write it, in YAML, SQL, the CLI or the admin API.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +60,18 @@ impl CallerSpec {
 }
 
 impl Caller<'_> {
+    /// For what people type. As exact text, 10.0.0.* would leave a silent hole in a deny-list.
+    pub fn check_address(&self) -> Result<(), CallerError> {
+        match &self.value {
+            CallerValue::Exact(text)
+                if looks_like_address(text) || self.entry.ends_with("remote_address") =>
+            {
+                Err(CallerError::Address)
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The caller in its canonical spelling, with its domain stated.
     pub fn to_spec(&self) -> CallerSpec {
         let adds = self.adds.iter();

@@ -177,22 +177,17 @@ pub fn parse_expiry(text: &str) -> Option<Timestamp> {
 }
 
 /// Why the value is probably not meant as the exact text that it would be stored as.
-pub(super) fn doubt_about(caller: &Caller) -> Option<&'static str> {
+pub(super) fn doubt_about(caller: &Caller) -> Option<String> {
     let CallerValue::Exact(value) = &caller.value else {
         return None;
     };
-    let is_in_address = |c: char| c.is_ascii_digit() || ".:/*- ".contains(c);
-    let is_like_address = value.matches('.').count() >= 3 && value.chars().all(is_in_address);
     let is_total = |label| value.trim_end_matches(':').eq_ignore_ascii_case(label);
     if ["total", "totals", "grand total", "sum"]
         .into_iter()
         .any(is_total)
     {
-        Some("this looks like a row of totals; delete it")
-    } else if is_like_address || caller.entry.ends_with("remote_address") {
-        // An address such as 10.0.0.* would leave a silent hole in a deny-list.
-        Some("the value is not an address or a range such as 10.8.0.0/16")
+        Some("this looks like a row of totals; delete it".into())
     } else {
-        None
+        caller.check_address().err().map(|error| error.to_string())
     }
 }
