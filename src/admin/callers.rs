@@ -6,7 +6,9 @@ mod edit;
 mod export;
 mod identity;
 mod import;
+mod merge;
 mod plan;
+mod ranges;
 
 pub use self::browse::{CallerFilter, CallerPage, CallerView};
 pub use self::edit::{CallerEdited, DeleteCaller, SetCaller};

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Progress {
-    /// `reading`, `comparing` or `writing`. Null if no import is running.
+    /// `reading`, `comparing`, and `writing` or, in a dry run, `checking`. Null if no import is running.
     pub stage: Option<String>,
     /// The rows that this stage has done.
     pub done: usize,

@@ -5,7 +5,7 @@ use std::io;
 use clap::Args;
 
 use super::client::ToRules;
-use super::output::{counted, note, say, table};
+use super::output::{counted, say, table, warn};
 use super::page::note_rest;
 use crate::admin::{Change, Edited};
 use crate::engine::rules::DEFAULT_DOMAIN;
@@ -63,9 +63,7 @@ pub fn print_page_of_edit(edited: &Edited, lines: usize) -> io::Result<()> {
     } = edited;
     print_changes(&changes[..lines.min(changes.len())])?;
     note_rest(lines, changes.len(), "change");
-    for warning in warnings.iter().take(lines) {
-        note(format_args!("warning: {warning}"));
-    }
+    warn(&warnings[..lines.min(warnings.len())]);
     note_rest(lines, warnings.len(), "warning");
     match (counted(edited.changes.len(), "change"), edited.revision) {
         _ if edited.changes.is_empty() => say("No changes."),

@@ -23,6 +23,12 @@ pub fn note(text: impl Display) {
     }
 }
 
+pub fn warn(warnings: &[String]) {
+    for warning in warnings {
+        note(format_args!("warning: {warning}"));
+    }
+}
+
 /// For a format that does its own escaping.
 pub fn raw(bytes: impl AsRef<[u8]>) -> io::Result<()> {
     io::stdout().write_all(bytes.as_ref())

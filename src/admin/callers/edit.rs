@@ -6,6 +6,8 @@ use utoipa::ToSchema;
 
 use super::browse::has_expired;
 use super::identity::{CallerName, canonical_adds, hashed, is_plain_text};
+use super::merge::{key_of, set_items};
+use super::ranges::{Ranges, hiding_warning};
 use crate::admin::error::{Error, Result};
 use crate::admin::operations::Operations;
 use crate::engine::callers::CallerSpec;
@@ -52,6 +54,9 @@ pub struct CallerEdited {
     pub adds: Vec<String>,
     #[schema(value_type = Option<String>, format = DateTime)]
     pub expires_at: Option<Timestamp>,
+    /// Where the edit has less effect, or more, than `outcome` suggests.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 impl CallerEdited {
@@ -60,21 +65,16 @@ impl CallerEdited {
             outcome: outcome.to_owned(),
             adds: spec.adds,
             expires_at: spec.expires_at,
+            warnings: Vec::new(),
         }
     }
 }
 
 impl SetCaller {
     fn applied_to(&self, old: Option<&CallerSpec>) -> Result<CallerSpec> {
-        let key = |item: &str| item.split('=').next().unwrap_or_default().trim().to_owned();
         let mut adds = old.map(|old| old.adds.clone()).unwrap_or_default();
-        adds.retain(|item| !self.replace && !self.unset.contains(&key(item)));
-        for item in canonical_adds(self.adds.clone())? {
-            match adds.iter_mut().find(|old| key(old) == key(&item)) {
-                Some(old) => *old = item,
-                None => adds.push(item),
-            }
-        }
+        adds.retain(|item| !self.replace && self.unset.iter().all(|key| key != key_of(item)));
+        set_items(&mut adds, canonical_adds(self.adds.clone())?);
         let bad_end =
             "give the end as `never`, or as a time from 1970 to 9998 such as 2027-03-01T12:00:00Z";
         let spec = CallerSpec {
@@ -111,7 +111,9 @@ impl Operations {
     pub(in crate::admin) async fn set_caller(&self, set: SetCaller) -> Result<CallerEdited> {
         self.refuse_if_in_files(&set.caller)?;
         let mut editor = self.caller_editor(set.dry_run).await?;
-        let mut stored = set.caller.rows(&mut editor).await?;
+        let near = set.caller.rows_near(&mut editor).await?;
+        let is_own = |row: &CallerSpec| set.caller.distance(row) == Some(0);
+        let (mut stored, mut wider): (Vec<_>, Vec<_>) = near.into_iter().partition(is_own);
         if !set.dry_run {
             stored = editor.lock(&stored).await?;
         }
@@ -130,13 +132,28 @@ impl Operations {
             [old] if *old == new => return Ok(CallerEdited::new("unchanged", new)),
             _ => "changed",
         };
+        let mut warnings = Vec::new();
+        // A row that adds nothing is meant as an exception.
+        if stored.is_empty() && !new.adds.is_empty() {
+            wider.extend(self.callers_in_files(|spec| set.caller.distance(spec).is_some()));
+            let mut ranges = Ranges::default();
+            wider.iter().for_each(|row| ranges.note(row));
+            warnings.extend(
+                ranges
+                    .hidden_by(&new)
+                    .map(|key| hiding_warning("this caller", key)),
+            );
+        }
         if !set.dry_run {
             stored.retain(|row| row.value != new.value);
             editor.delete(&stored).await?;
             editor.put(std::slice::from_ref(&new)).await?;
             self.commit_callers(editor).await?;
         }
-        Ok(CallerEdited::new(outcome, new))
+        Ok(CallerEdited {
+            warnings,
+            ..CallerEdited::new(outcome, new)
+        })
     }
 
     pub(in crate::admin) async fn delete_caller(
@@ -156,7 +173,15 @@ impl Operations {
             self.refuse_if_in_files(&delete.caller)?;
             return Err(delete.caller.not_found());
         };
-        Ok(CallerEdited::new("removed", removed))
+        let mut edited = CallerEdited::new("removed", removed);
+        let is_live =
+            |spec: &CallerSpec| delete.caller.distance(spec) == Some(0) && !has_expired(spec);
+        if !self.callers_in_files(is_live).is_empty() {
+            let why =
+                "only its row in Postgres goes; a rule file has a row too, which stays active";
+            edited.warnings.push(why.into());
+        }
+        Ok(edited)
     }
 
     fn refuse_if_in_files(&self, name: &CallerName) -> Result<()> {

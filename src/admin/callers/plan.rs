@@ -31,8 +31,6 @@ pub enum State {
     New,
     Unchanged,
     Changed,
-    /// Its plain key is deleted, and its digest is yet to be written.
-    ToBeHashed,
 }
 
 impl Plan {
@@ -98,10 +96,7 @@ impl Plan {
 
     /// The rows that the table lacks, in the file's order.
     pub fn into_missing(self) -> Vec<Offset> {
-        let missing = self
-            .rows
-            .iter()
-            .filter(|row| matches!(row.state, State::New | State::ToBeHashed));
+        let missing = self.rows.iter().filter(|row| row.state == State::New);
         let mut offsets = Vec::from_iter(missing.map(|row| row.offset));
         offsets.sort_unstable();
         offsets
@@ -116,7 +111,8 @@ impl Wanted {
     }
 }
 
-fn identity(spec: &CallerSpec) -> [u8; 16] {
+/// It is the same for all the spellings of one caller.
+pub fn identity(spec: &CallerSpec) -> [u8; 16] {
     digest([spec.domain(), &spec.entry, &hashed(&spec.value)])
 }
 

@@ -55,6 +55,10 @@ impl<'a> CsvFile<'a> {
         })
     }
 
+    pub fn has_expiry(&self) -> bool {
+        self.header.columns.contains(&Column::ExpiresAt)
+    }
+
     /// It reads all the text before `offset`, so it is for errors only.
     pub fn line(&self, offset: Offset) -> usize {
         line_at(self.text.as_bytes(), offset)

@@ -21,10 +21,10 @@ const SELECTED: &str = r"FROM rategate.callers
         AND ARRAY(SELECT regexp_replace(btrim(item), ' *= *', '=') FROM unnest(adds) item) @> $4)";
 const IN_ORDER: &str = "ORDER BY domain, entry, value";
 /// No item of `adds` holds a line break, and an array cannot hold arrays of different lengths.
-const UPSERT: &str = "INSERT INTO rategate.callers (domain, entry, value, adds, expires_at)
+const INSERT: &str = "INSERT INTO rategate.callers (domain, entry, value, adds, expires_at)
     SELECT domain, entry, value, string_to_array(adds, chr(10)), expires_at::timestamptz
     FROM unnest($1, $2, $3, $4, $5) AS given (domain, entry, value, adds, expires_at)
-    ON CONFLICT (domain, entry, value) DO UPDATE SET adds = excluded.adds, expires_at = excluded.expires_at";
+    ON CONFLICT (domain, entry, value) DO";
 const NAMED: &str = "(domain, entry, value) IN (SELECT * FROM unnest($1, $2, $3))";
 
 /// Which rows to read. An empty list lets every row pass.
@@ -72,6 +72,9 @@ impl CallerEditor {
 
     /// Locks the rows until the transaction ends, and gives them as they are now.
     pub async fn lock(&mut self, rows: &[CallerSpec]) -> Result<Vec<CallerSpec>, DatabaseError> {
+        if rows.is_empty() {
+            return Ok(Vec::new());
+        }
         let select = format!("SELECT {COLUMNS} FROM rategate.callers WHERE {NAMED} FOR UPDATE");
         self.read(with_keys(select, rows)).await
     }
@@ -114,19 +117,29 @@ impl CallerEditor {
 
     /// Inserts or replaces each row.
     pub async fn put(&mut self, rows: &[CallerSpec]) -> Result<(), DatabaseError> {
-        if !rows.is_empty() {
-            let adds = Vec::from_iter(rows.iter().map(|row| row.adds.join("\n")));
-            let ends = rows
-                .iter()
-                .map(|row| row.expires_at.map(|time| time.to_string()));
-            self.run(
-                with_keys(UPSERT.to_owned(), rows)
-                    .bind(adds)
-                    .bind(Vec::from_iter(ends)),
-            )
-            .await?;
+        let replace = "UPDATE SET adds = excluded.adds, expires_at = excluded.expires_at";
+        self.insert(rows, replace).await.map(drop)
+    }
+
+    /// Inserts the rows that the table lacks, and tells whether that was all of them.
+    pub async fn put_new(&mut self, rows: &[CallerSpec]) -> Result<bool, DatabaseError> {
+        Ok(self.insert(rows, "NOTHING RETURNING 1").await?.len() == rows.len())
+    }
+
+    async fn insert(
+        &mut self,
+        rows: &[CallerSpec],
+        on_conflict: &'static str,
+    ) -> Result<Vec<PgRow>, DatabaseError> {
+        if rows.is_empty() {
+            return Ok(Vec::new());
         }
-        Ok(())
+        let adds = Vec::from_iter(rows.iter().map(|row| row.adds.join("\n")));
+        let ends = rows
+            .iter()
+            .map(|row| row.expires_at.map(|time| time.to_string()));
+        let insert = with_keys(format!("{INSERT} {on_conflict}"), rows);
+        self.run(insert.bind(adds).bind(Vec::from_iter(ends))).await
     }
 
     pub async fn delete(&mut self, rows: &[CallerSpec]) -> Result<(), DatabaseError> {

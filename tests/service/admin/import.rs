@@ -93,6 +93,120 @@ async fn one_list_does_not_prune_another() {
 }
 
 #[tokio::test]
+async fn an_import_sets_and_prunes_only_the_keys_that_it_names() {
+    let site = Site::start(with_admin()).await;
+    site.cli("callers set key=k1 customer=42 plan=pro --expires-at 2999-01-01")
+        .await;
+    site.cli("callers set key=k4 []").await;
+    let deny = "list=deny --entry key --prune";
+    let output = import(&site, "k1\nk2\n", deny).await;
+    assert_has(&output.stdout, &["1 added, 1 changed"]);
+    assert_has(
+        &output.stderr,
+        &["1 of these callers expired or will expire"],
+    );
+    assert_has(&counts(&site, "k1\nk2\n", deny).await, &["2 unchanged"]);
+    counts(&site, "key,customer,plan\nk1,43,\n", "--prune").await;
+    assert_eq!(
+        site.callers().await,
+        "default key k1 {customer=43,list=deny} 2999-01-01 00:00:00\n\
+         default key k2 {list=deny}\ndefault key k4 {}"
+    );
+    assert_eq!(
+        counts(&site, "k3\n", deny).await,
+        "1 added, 1 changed, 0 unchanged, 1 removed."
+    );
+    assert_eq!(
+        site.callers().await,
+        "default key k1 {customer=43} 2999-01-01 00:00:00\n\
+         default key k3 {list=deny}\ndefault key k4 {}"
+    );
+
+    site.postgres.execute("TRUNCATE rategate.callers").await;
+    site.cli("callers set key=abc customer=42").await;
+    counts(&site, "abc\n", "list=deny --entry key --hash").await;
+    assert_eq!(
+        site.callers().await,
+        format!("default key {DIGEST_OF_ABC} {{customer=42,list=deny}}")
+    );
+}
+
+#[tokio::test]
+async fn an_import_keeps_what_the_application_writes_at_the_same_time() {
+    let site = Site::start(with_admin()).await;
+    site.cli("callers set key=k1 plan=free").await;
+    let mut application = site.postgres.connect().await;
+    let write = "BEGIN; UPDATE rategate.callers SET adds = '{plan=pro}';
+        INSERT INTO rategate.callers VALUES ('default', 'key', 'k2', '{plan=max}')";
+    sqlx::raw_sql(write)
+        .execute(&mut application)
+        .await
+        .unwrap();
+    let commit = async {
+        eventually("the import waits for the row", async || {
+            let waiting = sqlx::raw_sql("SELECT FROM pg_locks WHERE NOT granted");
+            !waiting
+                .fetch_all(&mut application)
+                .await
+                .unwrap()
+                .is_empty()
+        })
+        .await;
+        sqlx::raw_sql("COMMIT")
+            .execute(&mut application)
+            .await
+            .unwrap();
+    };
+    tokio::join!(counts(&site, "k1\nk2\n", "list=deny --entry key"), commit);
+    assert_eq!(
+        site.callers().await,
+        "default key k1 {plan=pro,list=deny}\ndefault key k2 {plan=max,list=deny}"
+    );
+}
+
+#[tokio::test]
+async fn a_new_row_that_hides_a_wider_range_is_warned_of() {
+    let site = Site::start(with_admin()).await;
+    site.cli("callers set ip=10.0.0.0/8 list=deny").await;
+    for (rest, warns) in [
+        ("10.1.0.1 customer=1", true),
+        ("10.1.0.2 customer=1 list=deny", false),
+        ("10.2.0.0/16 []", false),
+        ("10.2.0.1 customer=1", false),
+    ] {
+        let output = site.try_cli(&format!("callers set ip={rest}")).await;
+        assert_eq!(
+            (output.code, output.stderr.contains("range's `list`")),
+            (0, warns),
+            "{rest}"
+        );
+    }
+    let csv = "ip,customer\n10.1.0.3,1\n10.2.0.3,1\n11.0.0.1,1\n";
+    assert_has(
+        &import(&site, csv, "--dry-run").await.stderr,
+        &["`list` no longer applies to 1 of the new callers"],
+    );
+}
+
+#[tokio::test]
+async fn import_and_delete_say_when_a_rule_file_wins() {
+    let rules = "callers: [{entry: key, value: k1, adds: [plan=pro]}]";
+    let site = Site::start(with_admin().rules(rules)).await;
+    let both = "key,plan\nk1,free\nk2,free\n";
+    for (csv, rest) in [(both, ""), ("key,plan\nk2,free\n", "--prune --dry-run")] {
+        assert_has(
+            &import(&site, csv, rest).await.stderr,
+            &["for 1 of these callers a rule file"],
+        );
+    }
+    assert_has(
+        &site.try_cli("callers delete key=k1").await.stderr,
+        &["stays active"],
+    );
+    assert_eq!(site.try_cli("callers delete key=k2").await.stderr, "");
+}
+
+#[tokio::test]
 async fn hashing_replaces_a_stored_key_and_a_later_import_keeps_the_digest() {
     let site = Site::start(with_admin()).await;
     counts(&site, "key,plan\nabc,free\n", "").await;
