@@ -1,5 +1,6 @@
 //! The command line: `rategate serve`, and the commands that operate it.
 
+mod adds;
 mod callers;
 mod check;
 mod client;

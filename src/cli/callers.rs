@@ -8,9 +8,10 @@ use clap::{Args, Subcommand};
 use hyper::Method;
 use jiff::Timestamp;
 
+use super::adds::{as_arguments, refuse_joined};
 use super::client::{Request, ToRules};
 use super::import::Import;
-use super::output::{raw, say, table};
+use super::output::{raw, say, table, warn};
 use super::page::{Page, note_rest};
 use crate::admin::{
     CallerEdited, CallerFilter, CallerName, CallerPage, CallerView, DeleteCaller, SetCaller, in_utc,
@@ -134,6 +135,7 @@ impl Command {
                 page,
                 to,
             } => {
+                adds.iter().try_for_each(|item| refuse_joined(item))?;
                 let client = connect(&to)?;
                 let filter = CallerFilter {
                     domain: only.domain,
@@ -203,6 +205,8 @@ impl Name {
 
 impl Set {
     fn into_request(self) -> Result<SetCaller> {
+        refuse_joined(&self.name.caller)?;
+        self.adds.iter().try_for_each(|item| refuse_joined(item))?;
         let now = Timestamp::from_second(Timestamp::now().as_second())?;
         let end = self.expires_in.map(|lifetime| now.checked_add(lifetime));
         let replace = self.adds == ["[]"];
@@ -248,12 +252,15 @@ fn print_table(callers: &[CallerView]) -> io::Result<()> {
 /// It does not repeat the value, since a job's log may keep this line.
 fn print_edit(edited: &CallerEdited, dry_run: bool) -> io::Result<()> {
     let adds = adds_in_words(&edited.adds, edited.expires_at);
+    warn(&edited.warnings);
     let verb = if dry_run { "would be" } else { "is" };
     say(format_args!("The caller {verb} {}: {adds}", edited.outcome))
 }
 
 fn adds_in_words(adds: &[String], end: Option<Timestamp>) -> String {
-    let end = end.map(|end| format!("until {}", in_utc(end)));
-    let nothing = adds.is_empty().then(|| "[]".to_owned());
-    Vec::from_iter(adds.iter().cloned().chain(nothing).chain(end)).join(", ")
+    let end = end.map_or_default(|end| format!(" (until {})", in_utc(end)));
+    match adds {
+        [] => format!("[]{end}"),
+        _ => as_arguments(adds) + &end,
+    }
 }

@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use hyper::Method;
 
+use super::adds::refuse_joined;
 use super::client::{Client, Request, ToRules};
-use super::output::{counted, note, say};
+use super::output::{counted, note, say, warn};
 use crate::admin::{Imported, MAX_CSV_BYTES, Progress};
 
 /// How many of a file's entries, keys or domains the report names.
@@ -20,7 +21,7 @@ const NAMED: usize = 10;
 #[derive(clap::Args)]
 #[command(after_help = "\
 The header names the entry and then the added keys, as in key,customer,plan.
-The columns domain and expires_at are optional.
+The columns domain and expires_at are optional. A caller keeps the keys that the import does not name.
 
 Examples:
   rategate callers import customers.csv --hash
@@ -31,13 +32,13 @@ pub struct Import {
     /// What every row adds besides its columns
     #[arg(value_name = "KEY=VALUE")]
     adds: Vec<String>,
-    /// The entry of the first column, whatever the header calls it; a plain list then needs no header
+    /// The entry: the column of this name, or else the first; a plain list then needs no header
     #[arg(long)]
     entry: Option<String>,
     /// The callers' domain [default: the column `domain`, or else default]
     #[arg(long)]
     domain: Option<String>,
-    /// Delete the other callers of the file's entry and domain; with KEY=VALUE, only those that add that
+    /// Take the import's keys off the callers that the file lacks, and delete those with none left; with KEY=VALUE, only off those that add that
     #[arg(long)]
     prune: bool,
     /// Store only the SHA-256 digests of keys
@@ -57,6 +58,7 @@ impl Import {
             self.adds.iter().all(is_item),
             "give one file, and then only KEY=VALUE"
         );
+        self.adds.iter().try_for_each(|item| refuse_joined(item))?;
         let path = self.file.display();
         let csv = self.read().with_context(|| format!("cannot read {path}"))?;
         ensure!(
@@ -121,6 +123,7 @@ impl Import {
         say(format_args!(
             "{added} added, {changed} changed, {unchanged} unchanged, {removed} removed{end}."
         ))?;
+        warn(&imported.warnings);
         if left_alone > 0 {
             let callers = counted(left_alone, "caller");
             note(format_args!(

@@ -19,7 +19,7 @@ async fn set_changes_only_what_it_is_given() {
     assert_eq!(site.callers().await, "");
     assert_eq!(
         set("customer=42 plan=free").await,
-        "The caller is added: customer=42, plan=free\n"
+        "The caller is added: customer=42 plan=free\n"
     );
     assert_has(&set("plan=free").await, &["is unchanged"]);
     set("plan=pro tz= --expires-at 2999-01-01T01:00:00+01:00").await;
@@ -170,8 +170,8 @@ async fn the_list_is_searched_and_paged() {
     assert_eq!(
         site.cli("callers list plan=pro customer=60").await,
         "DOMAIN CALLER STATE SOURCE ADDS\n\
-         default key=k120 active Postgres customer=60, plan=pro\n\
-         default key=k121 active Postgres customer=60, plan=pro\n"
+         default key=k120 active Postgres customer=60 plan=pro\n\
+         default key=k121 active Postgres customer=60 plan=pro\n"
     );
     for filter in ["customer=6", "--entry ip", "--domain edge"] {
         assert_eq!(
@@ -238,6 +238,51 @@ async fn the_commands_need_no_service_and_work_through_pgbouncer() {
         let output = run(command).await;
         assert!(output.stdout.contains(said), "{line}: {output:?}");
     }
+}
+
+#[tokio::test]
+async fn a_mistyped_address_is_refused_by_set_and_in_a_rule_file() {
+    let (site, file) = (
+        Site::start(with_admin()).await,
+        NamedTempFile::new().unwrap(),
+    );
+    for value in ["1.2.3.*", "1.2.3.4-1.2.3.9", "1.2.3.400", "2001:db8::*"] {
+        let yaml = format!("callers: [{{entry: ip, value: '{value}', adds: [list=deny]}}]");
+        std::fs::write(&file, yaml).unwrap();
+        for line in [
+            format!("callers set ip={value} list=deny"),
+            format!("rules validate {}", file.path().display()),
+        ] {
+            assert_has(&site.try_cli(&line).await.stderr, &["not an address"]);
+        }
+    }
+    assert_eq!(site.callers().await, "");
+}
+
+#[tokio::test]
+async fn joined_keys_are_refused_and_what_is_printed_can_be_pasted() {
+    let site = Site::start(with_admin()).await;
+    for line in [
+        "set key=k1 customer=1,plan=pro",
+        "set key=k1 customer=9, plan=pro",
+        "set key=k1,customer=9 plan=pro",
+        "list customer=1,plan=pro",
+        "import none.csv list=deny,why=spam",
+    ] {
+        let output = site.try_cli(&format!("callers {line}")).await;
+        assert_has(&output.stderr, &["an argument of its own"]);
+    }
+    let set = [
+        "callers",
+        "set",
+        "key=k1",
+        "regions=eu,us",
+        "name=Ann's shop",
+    ];
+    assert_eq!(
+        cli(&site.server, &set).await.stdout,
+        "The caller is added: regions=eu,us 'name=Ann'\\''s shop'\n"
+    );
 }
 
 const CALLER_IN_A_FILE: &str = "callers: [{entry: key, value: k1, adds: [plan=pro]}]\n";
