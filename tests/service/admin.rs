@@ -107,6 +107,23 @@ async fn cli(server: &Rategate, args: &[&str]) -> Output {
     run(command).await
 }
 
+/// Commits the connection's transaction as soon as another waits for a lock.
+async fn commit_once_awaited(mut application: sqlx::PgConnection) {
+    crate::support::eventually("an edit waits for the row", async || {
+        let waiting = sqlx::raw_sql("SELECT FROM pg_locks WHERE NOT granted");
+        !waiting
+            .fetch_all(&mut application)
+            .await
+            .unwrap()
+            .is_empty()
+    })
+    .await;
+    sqlx::raw_sql("COMMIT")
+        .execute(&mut application)
+        .await
+        .unwrap();
+}
+
 fn unaligned(text: &str) -> String {
     let lines = text
         .lines()

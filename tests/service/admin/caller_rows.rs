@@ -4,8 +4,8 @@ use reqwest::Method;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use super::{DIGEST_OF_ABC, Site, assert_has, cli, unaligned, with_admin};
-use crate::support::{Postgres, eventually, rategate, run};
+use super::{DIGEST_OF_ABC, Site, assert_has, cli, commit_once_awaited, unaligned, with_admin};
+use crate::support::{Postgres, rategate, run};
 
 #[tokio::test]
 async fn set_changes_only_what_it_is_given() {
@@ -67,21 +67,7 @@ async fn set_keeps_what_the_application_writes_at_the_same_time() {
     let mut application = site.postgres.connect().await;
     let upgrade = sqlx::raw_sql("BEGIN; UPDATE rategate.callers SET adds = '{plan=pro}'");
     upgrade.execute(&mut application).await.unwrap();
-    let commit = async {
-        eventually("set waits for the row", async || {
-            let waiting = sqlx::raw_sql("SELECT FROM pg_locks WHERE NOT granted");
-            !waiting
-                .fetch_all(&mut application)
-                .await
-                .unwrap()
-                .is_empty()
-        })
-        .await;
-        sqlx::raw_sql("COMMIT")
-            .execute(&mut application)
-            .await
-            .unwrap();
-    };
+    let commit = commit_once_awaited(application);
     tokio::join!(site.cli("callers set key=k1 customer=42"), commit);
     assert_eq!(
         site.callers().await,

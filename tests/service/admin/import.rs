@@ -6,7 +6,7 @@ use reqwest::Method;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use super::{DIGEST_OF_ABC, Site, TOKEN, assert_has, with_admin};
+use super::{DIGEST_OF_ABC, Site, TOKEN, assert_has, commit_once_awaited, with_admin};
 use crate::support::{Output, Process, eventually, rategate};
 
 async fn import(site: &Site, csv: &str, rest: &str) -> Output {
@@ -142,21 +142,7 @@ async fn an_import_keeps_what_the_application_writes_at_the_same_time() {
         .execute(&mut application)
         .await
         .unwrap();
-    let commit = async {
-        eventually("the import waits for the row", async || {
-            let waiting = sqlx::raw_sql("SELECT FROM pg_locks WHERE NOT granted");
-            !waiting
-                .fetch_all(&mut application)
-                .await
-                .unwrap()
-                .is_empty()
-        })
-        .await;
-        sqlx::raw_sql("COMMIT")
-            .execute(&mut application)
-            .await
-            .unwrap();
-    };
+    let commit = commit_once_awaited(application);
     tokio::join!(counts(&site, "k1\nk2\n", "list=deny --entry key"), commit);
     assert_eq!(
         site.callers().await,
