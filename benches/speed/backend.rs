@@ -13,7 +13,7 @@ pub async fn serve(addr: SocketAddr, rategate: Option<&SocketAddr>) -> Result<()
     if let Some(rategate) = rategate {
         let client = Client::new(format!("http://{rategate}"))?;
         let layer = RateLimitLayer::new(client.with_deadline(Duration::from_secs(10)), |request| {
-            let user = request.headers.get("x-user");
+            let user = request.headers.get("x-user-id");
             Call::new("orders", user.map_or(&[][..], |user| user.as_bytes()))
         });
         // A request that got no decision must not count as an answer.

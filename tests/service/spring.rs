@@ -62,7 +62,7 @@ fn request(gateway: &Gateway, path: &str, from: Ipv4Addr) -> RequestBuilder {
 }
 
 async fn visit(gateway: &Gateway, path: &str, user: &str) -> Response {
-    let request = request(gateway, path, Ipv4Addr::LOCALHOST).header("x-user", user);
+    let request = request(gateway, path, Ipv4Addr::LOCALHOST).header("x-user-id", user);
     request.send().await.unwrap()
 }
 
@@ -186,7 +186,7 @@ async fn a_slot_is_freed_if_the_client_left_before_the_answer(
 ) {
     redis.process.freeze();
     let impatient = request(gateway, "/slots/stream", Ipv4Addr::LOCALHOST)
-        .header("x-user", "ann")
+        .header("x-user-id", "ann")
         .timeout(Duration::from_millis(300));
     assert!(impatient.send().await.unwrap_err().is_timeout());
     // A further request gives the gateway time to see that connection close.

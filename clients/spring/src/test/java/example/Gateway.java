@@ -20,7 +20,7 @@ public class Gateway {
   @Bean
   @Primary
   KeyResolver byUser() {
-    return exchange -> Mono.justOrEmpty(exchange.getRequest().getHeaders().getFirst("x-user"));
+    return exchange -> Mono.justOrEmpty(exchange.getRequest().getHeaders().getFirst("x-user-id"));
   }
 
   @Bean
