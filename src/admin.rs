@@ -19,14 +19,20 @@ mod operations;
 mod progress;
 mod reset;
 mod review;
+mod router;
 mod routes;
 mod schema;
+mod token;
+mod users;
+mod users_file;
 mod watch;
 mod words;
 
-use axum::{Router, middleware};
+use std::sync::Arc;
 
-pub use self::access::{BadToken, Token};
+use axum::{Extension, Router, middleware};
+
+pub use self::access::Access;
 pub use self::browse::{RulePage, RuleView, Rules};
 pub use self::callers::{
     CallerEdited, CallerFilter, CallerName, CallerPage, CallerView, DeleteCaller, Imported,
@@ -42,12 +48,21 @@ pub use self::misses::may_show;
 pub use self::operations::{Operations, Replica};
 pub use self::progress::Progress;
 pub use self::reset::{Refilled, Reset};
-pub use self::routes::api;
+pub use self::token::{BadToken, Token};
+pub use self::users::{BadUser, Role, User, Users};
+pub use self::users_file::UsersFile;
 pub use self::watch::{Status, TopCallers, UnmatchedShapes};
 pub use self::words::in_utc;
 
-/// The API, for holders of the token, and the console's files, which hold no data.
-pub fn router(operations: Operations, token: Token) -> Router {
-    let guard = middleware::from_fn_with_state(token, access::guard);
-    api(operations).layer(guard).merge(console::router())
+/// The API, for holders of a token, and the console's files, which hold no data.
+pub fn router(operations: Operations, access: Arc<Access>) -> Router {
+    let guard = middleware::from_fn_with_state(access, access::authenticate);
+    routes::api(operations)
+        .layer(guard)
+        .merge(console::router())
+}
+
+/// The API for a command that goes straight to Postgres, where the database's own rights decide.
+pub fn api(operations: Operations) -> Router {
+    routes::api(operations).layer(Extension(access::Identity::SHARED))
 }

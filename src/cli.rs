@@ -15,6 +15,7 @@ mod page;
 mod rules;
 mod set;
 mod status;
+mod users;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -75,6 +76,9 @@ Example:
     /// List, edit, import and export the callers, which give a key or an address its customer and plan
     #[command(subcommand)]
     Callers(Box<callers::Command>),
+    /// Add, list and remove the users of the admin port
+    #[command(subcommand)]
+    Users(users::Command),
     /// Create or update the schema, for a service that runs with a read-only role
     #[command(
         after_help = "Example:\n  rategate migrate --database-url postgres://owner@localhost/limits"
@@ -134,6 +138,7 @@ async fn operate(command: Command, matches: &ArgMatches) -> anyhow::Result<bool>
         Command::Status(status) => return status.run().await,
         Command::Rules(rules) => return rules.run(prefers_service(matches)).await,
         Command::Callers(callers) => callers.run(prefers_service(matches)).await?,
+        Command::Users(users) => return users.run(),
         Command::Reset(reset) => return reset.run().await,
         Command::Usage(usage) => usage.run().await?,
         Command::Grant(grant) => grant.run().await?,

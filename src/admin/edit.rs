@@ -29,7 +29,7 @@ const BULK: usize = 10_000;
 // A misspelt `dry_run` must not make the change.
 #[serde(deny_unknown_fields)]
 pub struct EditOptions {
-    /// For the history.
+    /// For the history. A user's own name takes its place.
     pub author: Option<String>,
     /// Only say what would change.
     #[serde(default)]

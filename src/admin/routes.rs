@@ -8,15 +8,14 @@ use axum::extract::{DefaultBodyLimit, FromRequest, FromRequestParts, Query, Requ
 use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
 use axum::response::IntoResponse;
-use axum::routing::get;
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::{IntoParams, OpenApi};
-use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouterExt};
+use utoipa::IntoParams;
+use utoipa_axum::router::UtoipaMethodRouterExt;
 use utoipa_axum::routes;
 
+use super::access::Identity;
 use super::browse::{Preview, RuleFilter, RuleName, RulePage, RuleView, Rules};
 use super::callers::{
     CallerEdited, CallerFilter, CallerName, CallerPage, CallerView, DeleteCaller, ExportFilter,
@@ -30,6 +29,8 @@ use super::inspect::{Explanation, Question};
 use super::operations::Operations;
 use super::progress::Progress;
 use super::reset::{Refilled, Reset};
+use super::router::RoleRouter;
+use super::users::Role::{Editor, Support, Viewer};
 use super::watch::{Status, TopCallers, TopFilter, Traffic, UnmatchedShapes};
 use crate::engine::rules::RuleSpec;
 
@@ -41,47 +42,41 @@ type Reply<T> = Result<Json<T>>;
 
 /// The API without the check of the token. Each handler's `utoipa::path` gives both its route and
 /// its part of the OpenAPI description, so the two cannot disagree.
-pub fn api(operations: Operations) -> Router {
-    let (router, mut description) = OpenApiRouter::with_openapi(Description::openapi())
-        .routes(routes!(status))
-        .routes(routes!(traffic))
-        .routes(routes!(top))
-        .routes(routes!(unmatched))
-        .routes(routes!(list_rules))
-        .routes(routes!(get_rule, put_rule, delete_rule))
-        .routes(routes!(preview))
-        .routes(routes!(export))
-        .routes(routes!(apply))
-        .routes(routes!(history))
-        .routes(routes!(rollback))
-        .routes(routes!(list_callers))
-        .routes(routes!(get_caller))
-        .routes(routes!(set_caller))
-        .routes(routes!(delete_caller))
-        .routes(
-            routes!(import_callers, import_progress).layer(DefaultBodyLimit::max(MAX_CSV_BYTES)),
-        )
-        .routes(routes!(export_callers))
-        .routes(routes!(explain))
-        .routes(routes!(reset))
-        .routes(routes!(grant))
-        .split_for_parts();
-    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    let components = description.components.get_or_insert_default();
-    components.add_security_scheme("token", bearer);
-    router
-        .route("/api/v1/openapi.json", get(Json(description)))
+pub(super) fn api(operations: Operations) -> Router {
+    let import = routes!(import_callers, import_progress);
+    RoleRouter::new()
+        .allow(Viewer, routes!(whoami))
+        .allow(Viewer, routes!(status))
+        .allow(Viewer, routes!(traffic))
+        .allow(Viewer, routes!(top))
+        .allow(Viewer, routes!(unmatched))
+        .allow(Viewer, routes!(list_rules))
+        .allow(Viewer, routes!(get_rule))
+        .allow(Viewer, routes!(preview))
+        .allow(Viewer, routes!(export))
+        .allow(Viewer, routes!(history))
+        .allow(Viewer, routes!(explain))
+        .allow(Support, routes!(reset))
+        .allow(Support, routes!(grant))
+        .allow(Editor, routes!(put_rule, delete_rule))
+        .allow(Editor, routes!(apply))
+        .allow(Editor, routes!(rollback))
+        .allow(Editor, routes!(set_caller))
+        .allow(Editor, routes!(delete_caller))
+        .allow(Editor, import.layer(DefaultBodyLimit::max(MAX_CSV_BYTES)))
+        // These only read, but they hand out API keys. `get_caller` finds one by its digest.
+        .allow(Editor, routes!(get_caller))
+        .allow(Editor, routes!(list_callers))
+        .allow(Editor, routes!(export_callers))
+        .finish(operations)
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .with_state(operations.into())
 }
 
-#[derive(OpenApi)]
-#[openapi(
-    info(title = "rategate admin API", description = "Any answer but 200 has a `Failure` as its body."),
-    components(schemas(Failure)),
-    security(("token" = []))
-)]
-struct Description;
+/// The name and the role of the token's holder
+#[utoipa::path(get, path = "/api/v1/whoami", responses((status = 200, body = Identity)))]
+async fn whoami(Extension(identity): Extension<Identity>) -> Json<Identity> {
+    Json(identity)
+}
 
 /// The state of this replica, its rule sources and Redis
 #[utoipa::path(get, path = "/api/v1/status", responses((status = 200, body = Status)))]
@@ -126,7 +121,7 @@ async fn get_rule(State(operations): Shared, Params(name): Params<RuleName>) -> 
 #[utoipa::path(put, path = "/api/v1/rule", params(EditOptions), request_body = Put, responses((status = 200, body = Edited), (status = 409, body = Failure)))]
 async fn put_rule(
     State(operations): Shared,
-    Params(options): Params<EditOptions>,
+    Authored(options): Authored,
     Body(put): Body<Put>,
 ) -> Reply<Edited> {
     operations.put(put, options).await.map(Json)
@@ -134,7 +129,11 @@ async fn put_rule(
 
 /// Delete a rule
 #[utoipa::path(delete, path = "/api/v1/rule", params(Delete), responses((status = 200, body = Edited), (status = 409, body = Failure)))]
-async fn delete_rule(State(operations): Shared, Params(delete): Params<Delete>) -> Reply<Edited> {
+async fn delete_rule(
+    State(operations): Shared,
+    Extension(identity): Extension<Identity>,
+    Params(delete): Params<Delete>,
+) -> Reply<Edited> {
     let Delete {
         domain,
         name,
@@ -142,6 +141,7 @@ async fn delete_rule(State(operations): Shared, Params(delete): Params<Delete>) 
         author,
         dry_run,
     } = delete;
+    let author = identity.author(author);
     operations
         .delete(
             RuleName { domain, name },
@@ -184,7 +184,7 @@ async fn export(State(operations): Shared) -> Reply<Rules> {
 #[utoipa::path(post, path = "/api/v1/apply", params(EditOptions), request_body = Apply, responses((status = 200, body = Edited)))]
 async fn apply(
     State(operations): Shared,
-    Params(options): Params<EditOptions>,
+    Authored(options): Authored,
     Body(apply): Body<Apply>,
 ) -> Reply<Edited> {
     operations.apply(apply, options).await.map(Json)
@@ -203,7 +203,7 @@ async fn history(
 #[utoipa::path(post, path = "/api/v1/rollback", params(EditOptions), request_body = Rollback, responses((status = 200, body = Edited), (status = 409, body = Failure)))]
 async fn rollback(
     State(operations): Shared,
-    Params(options): Params<EditOptions>,
+    Authored(options): Authored,
     Body(rollback): Body<Rollback>,
 ) -> Reply<Edited> {
     operations.rollback(rollback, options).await.map(Json)
@@ -292,6 +292,21 @@ async fn reset(State(operations): Shared, Body(reset): Body<Reset>) -> Reply<Ref
 #[utoipa::path(post, path = "/api/v1/grant", request_body = Grant, responses((status = 200, body = Granted)))]
 async fn grant(State(operations): Shared, Body(grant): Body<Grant>) -> Reply<Granted> {
     operations.grant(grant).await.map(Json)
+}
+
+/// An edit's options, with the user's name in place of any author that they claim.
+struct Authored(EditOptions);
+
+impl<S: Sync> FromRequestParts<S> for Authored {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let Params::<EditOptions>(mut options) = Params::from_request_parts(parts, state).await?;
+        if let Some(identity) = parts.extensions.get::<Identity>() {
+            options.author = identity.clone().author(options.author);
+        }
+        Ok(Self(options))
+    }
 }
 
 /// axum's `Query`, but failing in our format.

@@ -26,7 +26,7 @@ pub struct Edit {
     /// Only say what would change
     #[arg(long)]
     pub dry_run: bool,
-    /// For the history [default: $USER]
+    /// For the history, unless the token is a user's own [default: $USER]
     #[arg(long, env = "RATEGATE_AUTHOR", value_name = "NAME")]
     pub author: Option<String>,
     #[command(flatten)]

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use tokio::runtime::Handle;
 
 use super::parts::Server;
-use super::settings::AdminSettings;
+use super::settings::{AdminAccess, AdminSettings};
 use super::threads;
 use crate::admin::{self, Operations, Replica};
 use crate::net::{Address, Listener, Tls};
@@ -22,10 +22,10 @@ pub(super) struct AdminPort {
 pub(super) async fn open(server: &Server) -> anyhow::Result<Option<AdminPort>> {
     let settings = &server.settings.admin;
     let mut address = settings.admin_addr.clone();
-    match &server.token {
+    match server.admin.as_ref().map(|admin| &admin.made_up) {
         None if server.profile.open_admin_routes.is_none() => Ok(None),
-        None | Some((_, None)) => AdminPort::bind(settings, &address).await.map(Some),
-        Some((_, Some(_made_up))) => {
+        None | Some(None) => AdminPort::bind(settings, &address).await.map(Some),
+        Some(Some(_made_up)) => {
             if let Address::Tcp(address) = &mut address
                 && !address.ip().is_loopback()
             {
@@ -61,7 +61,7 @@ impl AdminPort {
         let thread = self.thread.clone();
         let _on_that_thread = thread.enter();
         let mut router = server.profile.open_admin_routes.clone().unwrap_or_default();
-        if let Some((token, made_up)) = &server.token {
+        if let Some(AdminAccess { access, made_up }) = &server.admin {
             let replica = Replica {
                 name: replica_name(server),
                 limiter: server.limiter()?,
@@ -74,7 +74,7 @@ impl AdminPort {
                 replica: Some(replica),
                 imports: Default::default(),
             };
-            router = router.merge(admin::router(operations, token.clone()));
+            router = router.merge(admin::router(operations, access.clone()));
             self.announce(made_up.as_deref());
         }
         server

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use super::profile::Profile;
-use super::settings::Settings;
-use crate::admin::Token;
+use super::settings::{AdminAccess, Settings};
 use crate::api::Readiness;
 use crate::compat::DropIn;
 use crate::engine::Policy;
@@ -24,8 +23,7 @@ pub(super) struct Server {
     pub redis: Option<Arc<RedisSettings>>,
     pub leases: Arc<Leases>,
     pub database: Option<Database>,
-    /// The admin token, and the same as text if it was made up.
-    pub token: Option<(Token, Option<String>)>,
+    pub admin: Option<AdminAccess>,
     pub traces: Option<Traces>,
     pub readiness: Readiness,
     /// On the decision ports.
@@ -37,7 +35,7 @@ pub(super) struct Server {
 impl Server {
     pub async fn new(settings: Settings, drop_in: Option<DropIn>) -> anyhow::Result<Self> {
         let (rules, buckets) = (&settings.rules, &settings.buckets);
-        let (token, redis) = (settings.admin.token()?, buckets.redis()?.map(Arc::new));
+        let (admin, redis) = (settings.admin.access()?, buckets.redis()?.map(Arc::new));
         let (catalog, readiness) = (Arc::<Catalog>::default(), Readiness::new().await);
         let profile = Profile::new(drop_in, &settings, &catalog, redis.clone(), &readiness)?;
 
@@ -52,7 +50,7 @@ impl Server {
         let stats = Arc::new(Stats::new(
             catalog.clone(),
             near_limit_ratio,
-            token.is_some(),
+            admin.is_some(),
         ));
         let shared = Shared {
             policy,
@@ -66,7 +64,7 @@ impl Server {
             redis,
             leases: Arc::default(),
             database: rules.database.read()?,
-            token,
+            admin,
             traces: profile.traces.clone().map(Traces::start).transpose()?,
             readiness,
             connections: settings.process.connections(),

@@ -14,7 +14,7 @@ use std::time::Duration;
 use clap::Args;
 use tracing::level_filters::LevelFilter;
 
-pub use self::admin::AdminSettings;
+pub use self::admin::{AdminAccess, AdminSettings};
 use self::answers::AnswerSettings;
 use self::auth::AuthSettings;
 use self::buckets::BucketSettings;

@@ -11,7 +11,9 @@ mod files;
 mod history;
 mod import;
 mod paging;
+mod roles;
 mod terms;
+mod users;
 
 use reqwest::Method;
 use serde_json::Value;
