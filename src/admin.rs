@@ -2,6 +2,7 @@
 //! the console are clients of that API.
 
 mod access;
+mod audit;
 mod browse;
 mod callers;
 mod change;

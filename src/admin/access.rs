@@ -16,6 +16,7 @@ use super::error::Failure;
 use super::token::Token;
 use super::users::Role;
 use super::users_file::UsersFile;
+use crate::stats::printable;
 
 /// `--admin-token` and `--admin-users`.
 pub struct Access {
@@ -41,6 +42,11 @@ impl Identity {
     pub fn author(self, claimed: Option<String>) -> Option<String> {
         self.name.or(claimed)
     }
+}
+
+/// An author as the history has it.
+pub(super) fn author_or_default(author: Option<&str>) -> String {
+    printable(author.unwrap_or("admin API"), 200)
 }
 
 impl Access {

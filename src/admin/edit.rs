@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::access::author_or_default;
 use super::browse::{RuleName, no_such_rule};
 use super::change;
 use super::error::{Error, Result};
@@ -17,7 +18,6 @@ use super::review::{Intent, review};
 use crate::engine::rules::{Definition, Origin, RuleSet, RuleSpec};
 use crate::source::postgres::{DatabaseError, Editor, Rows, UnreadableRow};
 use crate::source::{Change, in_background};
-use crate::stats::printable;
 
 /// How long an edit waits for this replica to serve it. It is committed even if the wait runs out.
 const CATCH_UP: Duration = Duration::from_secs(3);
@@ -256,7 +256,7 @@ impl Operations {
         let (others, changes) = (self.other_rules(), Arc::new(changes));
         let checked = changes.clone();
         let checked = in_background(move || review(&others, &stored, &checked, intent));
-        let author = printable(options.author.as_deref().unwrap_or("admin API"), 200);
+        let author = author_or_default(options.author.as_deref());
         let written =
             OptionFuture::from((!options.dry_run).then(|| editor.write(&changes, &author)));
         let (warnings, written) = tokio::join!(checked, written);

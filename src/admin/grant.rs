@@ -34,6 +34,9 @@ pub struct Granted {
     pub ends_at: Option<Timestamp>,
     /// False without Redis, when each replica has buckets of its own.
     pub on_every_replica: bool,
+    /// Why this is missing from the history in Postgres.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
 }
 
 impl Operations {
@@ -111,6 +114,7 @@ impl Operations {
             remaining: outcome.remaining,
             ends_at: window.and_then(|window| Timestamp::from_microsecond(window.end as i64).ok()),
             on_every_replica: replica.redis.is_some(),
+            warning: None,
         })
     }
 }

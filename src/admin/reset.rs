@@ -43,6 +43,9 @@ pub struct Refilled {
     pub blocked_by: Vec<String>,
     /// False without Redis, when each replica has buckets of its own.
     pub on_every_replica: bool,
+    /// Why this is missing from the history in Postgres.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

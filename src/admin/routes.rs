@@ -190,7 +190,7 @@ async fn apply(
     operations.apply(apply, options).await.map(Json)
 }
 
-/// The revisions of the rules in Postgres
+/// The revisions of the rules in Postgres, and the resets and grants
 #[utoipa::path(get, path = "/api/v1/history", params(HistoryFilter), responses((status = 200, body = Revisions)))]
 async fn history(
     State(operations): Shared,
@@ -283,15 +283,43 @@ async fn explain(State(operations): Shared, Body(question): Body<Question>) -> R
 }
 
 /// Refill one caller's buckets
-#[utoipa::path(post, path = "/api/v1/reset", request_body = Reset, responses((status = 200, body = Refilled)))]
-async fn reset(State(operations): Shared, Body(reset): Body<Reset>) -> Reply<Refilled> {
-    operations.reset(reset).await.map(Json)
+#[utoipa::path(post, path = "/api/v1/reset", params(Claim), request_body = Reset, responses((status = 200, body = Refilled)))]
+async fn reset(
+    State(operations): Shared,
+    Extension(identity): Extension<Identity>,
+    Params(claim): Params<Claim>,
+    Body(reset): Body<Reset>,
+) -> Reply<Refilled> {
+    let author = identity.author(claim.author);
+    to_the_end(async move { operations.reset_by(author, reset).await }).await
 }
 
 /// Give one caller more than their limit, until it is used or the window ends
-#[utoipa::path(post, path = "/api/v1/grant", request_body = Grant, responses((status = 200, body = Granted)))]
-async fn grant(State(operations): Shared, Body(grant): Body<Grant>) -> Reply<Granted> {
-    operations.grant(grant).await.map(Json)
+#[utoipa::path(post, path = "/api/v1/grant", params(Claim), request_body = Grant, responses((status = 200, body = Granted)))]
+async fn grant(
+    State(operations): Shared,
+    Extension(identity): Extension<Identity>,
+    Params(claim): Params<Claim>,
+    Body(grant): Body<Grant>,
+) -> Reply<Granted> {
+    let author = identity.author(claim.author);
+    to_the_end(async move { operations.grant_by(author, grant).await }).await
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Claim {
+    /// For the history. A user's own name takes its place.
+    author: Option<String>,
+}
+
+/// Goes on if the client hangs up, which could otherwise leave a reset made and not recorded.
+async fn to_the_end<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Reply<T> {
+    let done = tokio::spawn(work).await;
+    done.map_err(|error| Error::Unavailable(error.to_string()))?
+        .map(Json)
 }
 
 /// An edit's options, with the user's name in place of any author that they claim.

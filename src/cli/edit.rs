@@ -26,11 +26,25 @@ pub struct Edit {
     /// Only say what would change
     #[arg(long)]
     pub dry_run: bool,
-    /// For the history, unless the token is a user's own [default: $USER]
-    #[arg(long, env = "RATEGATE_AUTHOR", value_name = "NAME")]
-    pub author: Option<String>,
+    #[command(flatten)]
+    pub author: Author,
     #[command(flatten)]
     pub to: ToRules,
+}
+
+#[derive(Args, Default)]
+#[command(about = None, long_about = None)]
+pub struct Author {
+    /// For the history, unless the token is a user's own [default: $USER]
+    #[arg(long, env = "RATEGATE_AUTHOR", value_name = "NAME")]
+    author: Option<String>,
+}
+
+impl Author {
+    pub fn query(&self) -> (&'static str, Option<String>) {
+        let author = self.author.clone().or_else(|| std::env::var("USER").ok());
+        ("author", author.or(Some("CLI".into())))
+    }
 }
 
 impl Name {
@@ -44,9 +58,8 @@ impl Name {
 
 impl Edit {
     pub fn query(&self) -> [(&'static str, Option<String>); 2] {
-        let author = self.author.clone().or_else(|| std::env::var("USER").ok());
         [
-            ("author", author.or(Some("CLI".into()))),
+            self.author.query(),
             ("dry_run", Some(self.dry_run.to_string())),
         ]
     }

@@ -7,6 +7,7 @@ use hyper::Method;
 
 use super::client::{Request, ToService};
 use super::costs::Costs;
+use super::edit::Author;
 use super::output::{note, say, seconds, table};
 use crate::admin::{self, Explanation, Granted, Question, Refilled, in_utc};
 
@@ -77,6 +78,12 @@ impl Explain {
             .show(request, print_explanation)
             .await?
             .allowed)
+    }
+}
+
+fn warn(warning: Option<&str>) {
+    if let Some(warning) = warning {
+        note(format_args!("warning: {warning}"));
     }
 }
 
@@ -153,6 +160,8 @@ pub struct Reset {
     #[arg(long, value_name = "NAME")]
     rule: Option<String>,
     #[command(flatten)]
+    author: Author,
+    #[command(flatten)]
     to: ToService,
 }
 
@@ -163,7 +172,7 @@ impl Reset {
             rule: self.rule,
             bucket: None,
         };
-        let request = Request::new(Method::POST, "reset", &[]).body(&reset)?;
+        let request = Request::new(Method::POST, "reset", &[self.author.query()]).body(&reset)?;
         let print = |done: &Refilled| {
             for cleared in &done.cleared {
                 let usage = match cleared.used {
@@ -194,6 +203,7 @@ impl Reset {
                      Values are compared byte for byte; `rategate top` shows them as they arrived.",
                 );
             }
+            warn(done.warning.as_deref());
             if !done.on_every_replica {
                 note(NO_REDIS);
             }
@@ -226,6 +236,8 @@ pub struct Grant {
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     amount: i64,
     #[command(flatten)]
+    author: Author,
+    #[command(flatten)]
     to: ToService,
 }
 
@@ -236,7 +248,7 @@ impl Grant {
             rule: self.rule,
             amount: self.amount,
         };
-        let request = Request::new(Method::POST, "grant", &[]).body(&grant)?;
+        let request = Request::new(Method::POST, "grant", &[self.author.query()]).body(&grant)?;
         let print = |done: &Granted| {
             let Granted {
                 rule,
@@ -248,6 +260,7 @@ impl Grant {
             say(format_args!(
                 "{rule}: {granted} granted in all, until {until}; {remaining} left"
             ))?;
+            warn(done.warning.as_deref());
             if !done.on_every_replica {
                 note(NO_REDIS);
             }

@@ -83,7 +83,7 @@ pub enum Command {
     },
     Validate(Validate),
     Convert(Convert),
-    /// Show who changed what, the newest first
+    /// Show who changed which rule, and who reset or granted what, the newest first
     #[command(
         after_help = "Examples:\n  rategate rules history\n  rategate rules history orders --limit 5"
     )]
@@ -93,10 +93,13 @@ pub enum Command {
         /// Only changes in this domain
         #[arg(long)]
         domain: Option<String>,
-        /// Only revisions older than this one
+        /// Only what is older than this revision
         #[arg(long, value_name = "REVISION")]
         before: Option<i64>,
-        /// How many revisions
+        /// Only what is older than this time, such as 2027-01-31T12:00:00Z
+        #[arg(long, value_name = "TIME")]
+        until: Option<jiff::Timestamp>,
+        /// How many revisions, and how many resets and grants
         #[arg(long, value_name = "N", default_value = "20", value_parser = clap::value_parser!(u8).range(1..=200))]
         limit: u8,
         #[command(flatten)]
@@ -179,7 +182,7 @@ impl Command {
             Self::Diff { files, to } => {
                 let edit = Edit {
                     dry_run: true,
-                    author: None,
+                    author: Default::default(),
                     to,
                 };
                 let lines = files.page.lines(is_piped);
@@ -192,6 +195,7 @@ impl Command {
                 name,
                 domain,
                 before,
+                until,
                 limit,
                 to,
             } => {
@@ -200,6 +204,7 @@ impl Command {
                     ("name", name),
                     ("domain", domain),
                     ("before", before),
+                    ("until", until.map(|time| time.to_string())),
                     ("limit", limit),
                 ];
                 connect(&to)?
@@ -316,7 +321,7 @@ fn print_rule(view: &RuleView) -> io::Result<()> {
 
 fn print_history(history: &Revisions) -> io::Result<()> {
     if history.revisions.is_empty() {
-        return say("No revisions.");
+        say("No revisions.")?;
     }
     for revision in &history.revisions {
         let (number, at, author) = (revision.revision, in_utc(revision.at), &revision.author);
@@ -326,6 +331,24 @@ fn print_history(history: &Revisions) -> io::Result<()> {
             0 => say("")?,
             more => raw(format!("  and {}\n\n", counted(more, "other change")))?,
         }
+    }
+    match history.adjustments.as_deref() {
+        None => note("Resets and grants are left out: rategate.adjustments cannot be read."),
+        Some([]) => {}
+        Some(adjustments) => table(
+            ["WHEN", "WHO", "DID", "DOMAIN", "RULES", "CALLER"],
+            adjustments.iter().map(|made| {
+                let amount = made.amount.map_or_default(|amount| format!(" {amount}"));
+                [
+                    in_utc(made.at),
+                    made.author.clone(),
+                    made.action.clone() + &amount,
+                    made.domain.clone().unwrap_or_default(),
+                    made.rules.join(", "),
+                    made.caller.clone(),
+                ]
+            }),
+        )?,
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 //! Every query runs inside a transaction and prepares no named statement, so that it works through
 //! PgBouncer in transaction mode.
 
+mod adjustments;
 mod caller_editor;
 mod caller_log;
 mod caller_watch;
@@ -17,6 +18,7 @@ mod row;
 mod schema;
 mod watch;
 
+pub use self::adjustments::Adjustment;
 pub use self::caller_editor::{CallerEditor, Selection};
 pub use self::database::Database;
 pub use self::editor::Editor;

@@ -1,6 +1,7 @@
 //! Operating rategate: the admin API, the CLI and the console.
 
 mod access;
+mod adjustments;
 mod api;
 mod caller_rows;
 mod callers;

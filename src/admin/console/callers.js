@@ -1,7 +1,7 @@
 // Who is being limited, and why.
 
 import { openForm } from "./form.js";
-import { api, bar, button, card, dialog, duration, every, faint, field, h, lines, link, live, number, pill, table, toast } from "./kit.js";
+import { api, bar, button, card, dialog, duration, edit, every, faint, field, h, lines, link, live, number, pill, table, toast } from "./kit.js";
 
 const TONES = { allows: "good", denies: "bad", blocks: "bad", "would deny": "info" };
 
@@ -38,7 +38,8 @@ function explainLink({ domain, entries, by_route_and_key, exact }, text) {
 
 function confirmReset(who, rule, what, after) {
   dialog("Refill this bucket?", h("p", {}, h("code", {}, who), ` gets the whole limit of ${rule} again.`), "Refill", async () => {
-    toast(resetInWords(await api("POST", "reset", {}, what)));
+    const done = await edit("POST", "reset", {}, what);
+    toast(resetInWords(done) + (done.warning ? ` Warning: ${done.warning}.` : ""));
     after?.();
   });
 }

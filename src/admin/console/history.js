@@ -1,17 +1,25 @@
-// Every change to the rules in Postgres, and undoing one.
+// Every change to the rules in Postgres, and undoing one; and the resets and grants.
 
 import { api, bar, button, card, dialog, edit, faint, failure, h, link, live, number, pill, table, toast } from "./kit.js";
 
 const PAGE = 20;
 const MAX_CONFIRMED_CHANGES = 20;
+const ADJUSTMENT_COLUMNS = [
+  ["When", ({ at, author }) => [new Date(at).toLocaleString(), faint(author)]],
+  ["What", ({ action, amount }) => (amount == null ? action : `${action} ${number(amount)}`)],
+  ["Rules", ({ domain, rules }) => [rules.join(", "), faint(domain)]],
+  ["Caller", ({ caller }) => h("code", {}, caller), "text"],
+];
 
-export function history({ domain, name, before }) {
-  const list = live(() => api("GET", "history", { domain, name, before, limit: PAGE }), ({ revisions }) => [
+export function history({ domain, name, before, until }) {
+  const list = live(() => api("GET", "history", { domain, name, before, until, limit: PAGE }), ({ revisions, adjustments = [] }) => [
     revisions.length === 0 && card(null, h("p", { class: "empty" }, "No changes yet.")),
     revisions.map((revision) => entry(revision, list.refresh)),
     revisions.length === PAGE && h("a", { href: link("history", { domain, name, before: revisions.at(-1).revision }) }, "Older revisions"),
+    adjustments.length > 0 && card("Resets and grants", table(ADJUSTMENT_COLUMNS, adjustments)),
+    adjustments.length === PAGE && h("a", { href: link("history", { domain, name, until: adjustments.at(-1).at }) }, "Older resets and grants"),
   ]);
-  const all = (name || before) && h("a", { href: "#history" }, "All revisions");
+  const all = (name || before || until) && h("a", { href: "#history" }, "All revisions");
   return [bar(h("h1", {}, name ? `History of ${name}` : "History"), all), list];
 }
 

@@ -34,7 +34,7 @@ export async function api(method, path, query = {}, body) {
   return answer;
 }
 
-/** An edit of the rules, under the name given at sign-in. */
+/** A change that goes into the history, under the name given at sign-in. */
 export function edit(method, path, query, body) {
   return api(method, path, { ...query, author: localStorage.author || "console" }, body);
 }

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use sqlx::types::Json;
 use sqlx::{query_as, query_scalar};
 
@@ -32,6 +33,8 @@ pub struct HistoryFilter {
     pub name: Option<String>,
     /// Only revisions older than this one.
     pub before: Option<i64>,
+    /// Only what happened before this time.
+    pub until: Option<Timestamp>,
 }
 
 const MAX_LISTED_CHANGES: i64 = 50;
@@ -40,7 +43,8 @@ const REVISIONS: &str = "SELECT jsonb_build_object('revision', revision, 'at', a
         'role', role, \
         'count', (SELECT count(*) FROM rategate.changes c WHERE c.revision = r.revision)) \
     FROM rategate.revisions r \
-    WHERE ($3::bigint IS NULL OR revision < $3) AND EXISTS (SELECT FROM rategate.changes c \
+    WHERE ($3::bigint IS NULL OR revision < $3) AND ($5::text IS NULL OR at < $5::timestamptz) \
+    AND EXISTS (SELECT FROM rategate.changes c \
         WHERE c.revision = r.revision AND ($1::text IS NULL OR domain = $1) AND ($2::text IS NULL OR name = $2)) \
     ORDER BY revision DESC LIMIT $4";
 const CHANGES: &str = "SELECT domain, name, before::text, after::text FROM rategate.changes \
@@ -54,12 +58,7 @@ impl Editor {
         filter: &HistoryFilter,
         limit: u8,
     ) -> Result<Vec<Revision>, DatabaseError> {
-        let query = query_scalar(REVISIONS)
-            .bind(&filter.domain)
-            .bind(&filter.name)
-            .bind(filter.before)
-            .bind(i64::from(limit));
-        let found = within(WORK_TIMEOUT, query.persistent(false).fetch_all(&mut self.0)).await?;
+        let found = self.page(REVISIONS, filter, limit).await?;
         let mut revisions = Vec::new();
         for Json::<Revision>(revision) in found {
             let changes = self
@@ -71,6 +70,22 @@ impl Editor {
             });
         }
         Ok(revisions)
+    }
+
+    /// Runs a query whose parameters are the domain, the name, `before`, the limit and `until`.
+    pub(super) async fn page<T: DeserializeOwned + Send + Unpin + 'static>(
+        &mut self,
+        sql: &'static str,
+        filter: &HistoryFilter,
+        limit: u8,
+    ) -> Result<Vec<Json<T>>, DatabaseError> {
+        let query = query_scalar(sql)
+            .bind(&filter.domain)
+            .bind(&filter.name)
+            .bind(filter.before)
+            .bind(i64::from(limit))
+            .bind(filter.until.map(|until| until.to_string()));
+        within(WORK_TIMEOUT, query.persistent(false).fetch_all(&mut self.0)).await
     }
 
     /// Empty if there is no such revision.

@@ -103,6 +103,15 @@ async fn on_call_finds_who_is_limited_and_why_raises_the_limit_and_undoes_that()
     browser.click("Refill").await;
     browser.wait_for("Nothing was in use").await;
     assert_eq!(grpc.admitted("orders", "acme", 6).await, 5);
+
+    browser.click("History").await;
+    browser.wait_for("Resets and grants").await;
+    look_at(&browser, "resets").await;
+    let reset = "document.querySelector('main section:last-of-type')";
+    let shown = browser.evaluate(&format!("{reset}.innerText")).await;
+    super::assert_has(shown.as_str().unwrap(), &["night shift", "key=sha256:"]);
+    let buttons = format!("{reset}.querySelectorAll('button').length");
+    assert_eq!(browser.evaluate(&buttons).await, 0);
     browser.assert_no_script_errors().await;
 }
 
