@@ -11,6 +11,7 @@ mod profile;
 mod settings;
 mod signals;
 mod threads;
+mod token_file;
 mod worker;
 
 use std::time::Duration;
@@ -25,6 +26,7 @@ pub use self::settings::{
     parse_duration,
 };
 use self::signals::{Signals, Stop};
+pub use self::token_file::TokenFile;
 use self::worker::{Port, Workers};
 use crate::compat::{DropIn, xds};
 use crate::net::Listener;
@@ -56,9 +58,10 @@ impl Server {
         let catalog = self.shared.catalog.clone();
         let bad_start = sources.spawn(async move { catalog.keep_current().await });
 
+        let mut _token_file = None;
         let running = async {
             self.wait_to_open(remote_rules).await?;
-            self.open_ports(monitoring).await?;
+            _token_file = self.open_ports(monitoring).await?;
             if self.readiness.awaits_redis() {
                 self.wait_for_redis().await?;
                 self.readiness.set_awaits_redis(false);
@@ -151,7 +154,7 @@ impl Server {
         reached.with_context(|| format!("{} was not reached within {patience:?}", redis.address))?
     }
 
-    async fn open_ports(&self, monitoring: axum::Router) -> anyhow::Result<()> {
+    async fn open_ports(&self, monitoring: axum::Router) -> anyhow::Result<Option<TokenFile>> {
         let Settings {
             ports,
             tls,
@@ -178,7 +181,7 @@ impl Server {
         if let Some(metrics) = metrics {
             process.connections().serve_here(metrics, monitoring, None);
         }
-        admin.map_or(Ok(()), |admin| admin.serve(self))
+        admin.map_or(Ok(None), |admin| admin.serve(self))
     }
 
     fn announce(&self, grpc: &Listener, others: [(&str, &Option<Listener>); 2]) {

@@ -1,9 +1,10 @@
 //! The way to the operations: a service's admin API, or the same API in this process on Postgres.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use axum::body::Bytes;
 use hyper::{Method, StatusCode};
 use serde::Serialize;
@@ -12,9 +13,12 @@ use tonic::codegen::Service;
 
 use super::output::raw;
 use crate::admin::{self, Operations};
-use crate::net::read_file;
-use crate::server::{DatabaseSettings, Secret};
+use crate::net::{Address, read_file};
+use crate::server::{DatabaseSettings, Secret, TokenFile};
 
+const NO_TOKEN: &str = "give the admin token, with --admin-token or RATEGATE_ADMIN_TOKEN.\n\
+    It is the service's own --admin-token, or yours from `rategate users add`.\n\
+    A service that has neither makes one up if it is started in a terminal, and prints it after #token=.";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer than the service waits for Postgres.
 const TIMEOUT: Duration = Duration::from_secs(180);
@@ -35,7 +39,7 @@ pub struct ToService {
     )]
     #[arg(default_value = "127.0.0.1:6070")]
     admin_addr: String,
-    /// Its token
+    /// Its token [default: the one that your service on this machine made up]
     #[arg(
         long,
         env = "RATEGATE_ADMIN_TOKEN",
@@ -137,11 +141,20 @@ impl Request {
 impl ToService {
     pub fn connect(&self) -> Result<Client> {
         let token = Secret::read(self.admin_token.as_ref(), self.admin_token_file.as_deref())?;
-        let token =
-            token.context("give the admin token, with --admin-token or RATEGATE_ADMIN_TOKEN")?;
         let mut client = reqwest::Client::builder()
             .no_proxy()
             .connect_timeout(CONNECT_TIMEOUT);
+        let token = match (token, local_address(&self.admin_addr)) {
+            (Some(token), _) => token,
+            (None, Some(address)) => {
+                // `localhost` may also be ::1, where someone else could be listening.
+                if let Address::Tcp(address) = address {
+                    client = client.resolve("localhost", address);
+                }
+                TokenFile::read(&address).context(NO_TOKEN)?
+            }
+            (None, None) => bail!(NO_TOKEN),
+        };
         let url = match (self.admin_addr.trim_end_matches('/'), &self.admin_tls_ca) {
             (socket, _) if socket.starts_with("unix:") => {
                 client = client.unix_socket(&socket["unix:".len()..]);
@@ -169,6 +182,24 @@ impl ToService {
             json: self.json,
         })
     }
+}
+
+/// The address, if it is plainly on this machine. No name is looked up, since it could lead
+/// elsewhere by the time of the request.
+fn local_address(address: &str) -> Option<Address> {
+    let address = address.trim_end_matches('/');
+    if address.starts_with("unix:") {
+        return address.parse().ok();
+    }
+    let mut schemes = ["http://", "https://"].into_iter();
+    let address = schemes
+        .find_map(|scheme| address.strip_prefix(scheme))
+        .unwrap_or(address);
+    let address: SocketAddr = match address.strip_prefix("localhost:") {
+        Some(port) => (Ipv4Addr::LOCALHOST, port.parse::<u16>().ok()?).into(),
+        None => address.parse().ok()?,
+    };
+    address.ip().is_loopback().then_some(Address::Tcp(address))
 }
 
 impl ToRules {
@@ -265,4 +296,27 @@ impl Client {
 
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     serde_json::from_slice(body).context("the answer is not that of rategate's admin API")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_loopback_address_or_a_socket_is_local() {
+        let local = |address| local_address(address).map(|address| address.to_string());
+        for address in ["127.0.0.1:1", "localhost:1", "https://localhost:1/"] {
+            assert_eq!(local(address).as_deref(), Some("127.0.0.1:1"));
+        }
+        assert_eq!(local("[::1]:1").as_deref(), Some("[::1]:1"));
+        assert_eq!(local("unix:/a").as_deref(), Some("unix:/a"));
+        for address in [
+            "192.0.2.1:1",
+            "localhost.example:1",
+            "http://127.0.0.1:1@example.com",
+            "example.com/http://127.0.0.1:1",
+        ] {
+            assert_eq!(local(address), None, "{address}");
+        }
+    }
 }

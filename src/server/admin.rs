@@ -8,6 +8,7 @@ use tokio::runtime::Handle;
 use super::parts::Server;
 use super::settings::{AdminAccess, AdminSettings};
 use super::threads;
+use super::token_file::TokenFile;
 use crate::admin::{self, Operations, Replica};
 use crate::net::{Address, Listener, Tls};
 
@@ -57,10 +58,12 @@ impl AdminPort {
         })
     }
 
-    pub fn serve(self, server: &Server) -> anyhow::Result<()> {
+    /// The file of a made-up token lasts as long as the value that this returns.
+    pub fn serve(self, server: &Server) -> anyhow::Result<Option<TokenFile>> {
         let thread = self.thread.clone();
         let _on_that_thread = thread.enter();
         let mut router = server.profile.open_admin_routes.clone().unwrap_or_default();
+        let mut token_file = None;
         if let Some(AdminAccess { access, made_up }) = &server.admin {
             let replica = Replica {
                 name: replica_name(server),
@@ -75,6 +78,7 @@ impl AdminPort {
                 imports: Default::default(),
             };
             router = router.merge(admin::router(operations, access.clone()));
+            token_file = made_up.as_deref().and_then(|token| self.leave(token));
             self.announce(made_up.as_deref());
         }
         server
@@ -82,7 +86,13 @@ impl AdminPort {
             .process
             .connections()
             .serve_here(self.listener, router, self.tls);
-        Ok(())
+        Ok(token_file)
+    }
+
+    fn leave(&self, token: &str) -> Option<TokenFile> {
+        TokenFile::create(&self.listener.address, token)
+            .inspect_err(|error| tracing::warn!("commands will need --admin-token: {error}"))
+            .ok()
     }
 
     fn announce(&self, made_up_token: Option<&str>) {

@@ -13,6 +13,7 @@ mod history;
 mod import;
 mod paging;
 mod roles;
+mod terminal;
 mod terms;
 mod users;
 
