@@ -117,6 +117,16 @@ impl Lessee {
         }
     }
 
+    /// A reset leaves leased tokens in use, since the store cannot tell which are spent. Reporting
+    /// those would bring back usage from before the reset, so they become unspent. The next call
+    /// renews the lease, which fetches the new balance.
+    pub fn forget_spent(&mut self, now: Instant) {
+        for lease in &mut self.leases {
+            lease.left += std::mem::take(&mut lease.spent);
+            lease.renew_at = now;
+        }
+    }
+
     pub fn saw(&mut self, outcome: Outcome, now: Instant) {
         match &mut self.seen {
             Some(seen) => **seen = (outcome, now),
@@ -295,5 +305,36 @@ fn in_background(charge: &Charge, action: Action, cost: u64) -> Charge {
         role: Role::Shadow,
         hold: None,
         ..*charge
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::bucket::BucketId;
+
+    #[test]
+    fn what_was_spent_before_a_reset_is_returned_as_unused() {
+        let (now, charge) = (Instant::now(), Charge::refill(BucketId(1)));
+        let (mut lessee, expires) = (Lessee::new(now), now + GRACE);
+        lessee.leases.push(Lease {
+            limit: charge.limit,
+            ends_at: 7,
+            asked_at: now,
+            renew_at: expires,
+            expires,
+            ends_with_window: false,
+            size: 10,
+            left: 4,
+            reserved: 0,
+            spent: 6,
+        });
+        lessee.forget_spent(now);
+        let returned = lessee.release(&charge, 0, now);
+        let (ends_at, spent) = (7, 0);
+        assert_eq!(
+            Vec::from_iter(returned.iter().map(|charge| (charge.action, charge.cost))),
+            [(Action::Release { ends_at, spent }, 10)]
+        );
     }
 }

@@ -65,6 +65,11 @@ impl Leases {
         let _ = timeout(RETURN_WAIT, self.tasks.wait()).await;
     }
 
+    /// Call this when the bucket has been reset in the remote store.
+    pub fn forget(&self, bucket: BucketId) {
+        self.with(bucket, |lessee| lessee.forget_spent(Instant::now()));
+    }
+
     pub(super) fn with<T>(
         &self,
         bucket: BucketId,

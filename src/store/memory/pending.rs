@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::shard::{Shard, Source};
 use super::store::MemoryStore;
 use crate::engine::bucket::{Action, Bucket, BucketId, Charge, Micros, Role, Usage};
+use crate::store::interface::Access;
 
 impl MemoryStore {
     /// Sets the bucket to Redis's usage plus what is pending: 900 in Redis and 20 pending make 920.
@@ -84,6 +85,12 @@ impl MemoryStore {
         }
     }
 
+    /// Refills the copy of a bucket that was reset in Redis, and drops what is pending for it.
+    pub fn forget(&self, bucket: BucketId) {
+        self.shard(bucket).lock().pending.remove(&bucket);
+        self.settle(&[Charge::refill(bucket)], Access::Write);
+    }
+
     pub fn has_pending(&self) -> bool {
         self.has_pending.load(Relaxed)
     }
@@ -141,5 +148,30 @@ impl Shard {
         let pending = self.pending.remove(&id)?;
         let cost = pending.cost.min(self.in_use(&pending, now));
         (cost > 0).then_some(Charge { cost, ..pending })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::bucket::{Algorithm, Limit, Period};
+    use crate::store::Clock;
+
+    #[test]
+    fn what_was_pending_before_a_reset_is_not_sent_with_later_usage() {
+        let memory = MemoryStore::new(100, Clock::Manual(std::sync::Arc::new(1.into())));
+        let admit = |cost| {
+            let charge = Charge {
+                limit: Limit::new(Algorithm::TokenBucket, 10, Period::SECOND, None).unwrap(),
+                cost,
+                action: Action::Take,
+                ..Charge::refill(BucketId(1))
+            };
+            assert!(memory.settle(&[charge], Access::Write)[0].fits());
+            charge
+        };
+        memory.add_pending(&admit(9));
+        memory.forget(BucketId(1));
+        assert!(memory.take_pending_of(&[admit(5)]).is_empty());
     }
 }
