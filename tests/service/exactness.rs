@@ -108,14 +108,15 @@ async fn usage_outlives_a_restart_of_the_service() {
 
 #[tokio::test]
 async fn buckets_that_have_refilled_leave_redis() {
-    let ([server, _], redis) = two_replicas("rules: [{name: r, match: [user], rate: 2}]").await;
+    let ([server, _other], redis) =
+        two_replicas("rules: [{name: r, match: [user], rate: 2}]").await;
     let users: Vec<_> = (0..10_000).map(|n| format!("user={n}")).collect();
     let users: Vec<_> = users.iter().map(String::as_str).collect();
     for some in users.chunks(1_000) {
         assert!(server.grpc.allows("default", some).await);
     }
-    eventually("Redis is empty", async || {
-        redis.query::<u64>(&["DBSIZE"]) == 0
+    eventually("Redis has only the replicas' entries", async || {
+        redis.query::<u64>(&["DBSIZE"]) == 2
     })
     .await;
     let stats: InfoDict = redis.query(&["INFO", "stats"]);

@@ -35,7 +35,7 @@ async fn a_password_a_database_and_a_socket() {
     let redis = Redis::start_with(&["--requirepass", "p/w#", "--unixsocket", &socket]).await;
     let url = format!("redis://:p%2Fw%23@{}/3", redis.addr());
     assert_exact(on(&url)).await;
-    assert_eq!(Redis::query_at(&url, &["DBSIZE"]), Ok(1));
+    assert_eq!(Redis::keys_at(&url).len(), 1);
     std::fs::write(&file, "p/w#\n").unwrap();
     assert_exact(on(&format!("unix://{socket}")).args(["--redis-password-file", &file])).await;
     assert!(on(&redis.url()).fails_to_start().await.contains("password"));
@@ -123,10 +123,7 @@ async fn sentinel_with_a_password_of_its_own() {
         sentinel.addr()
     );
     assert_exact(on(&url)).await;
-    assert_eq!(
-        Redis::query_at(&format!("{}/2", redis.url()), &["DBSIZE"]),
-        Ok(1)
-    );
+    assert_eq!(Redis::keys_at(&format!("{}/2", redis.url())).len(), 1);
 }
 
 #[tokio::test]

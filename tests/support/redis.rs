@@ -156,7 +156,14 @@ impl Redis {
         self.query(&["EVAL", script, "0", &micros.to_string()])
     }
 
+    /// All but those by which the replicas find each other.
     pub fn keys(&self) -> Vec<Vec<u8>> {
-        self.query(&["KEYS", "*"])
+        Self::keys_at(&self.url())
+    }
+
+    pub fn keys_at(url: &str) -> Vec<Vec<u8>> {
+        let mut keys: Vec<Vec<u8>> = Self::query_at(url, &["KEYS", "*"]).unwrap();
+        keys.retain(|key| !String::from_utf8_lossy(key).contains("fleet{"));
+        keys
     }
 }

@@ -74,7 +74,7 @@ async fn sigterm_lets_the_calls_in_flight_finish() {
             redis
                 .query::<String>(&["CLIENT", "LIST"])
                 .lines()
-                .any(|client| client.contains("flags=b") && client.contains("cmd=eval"))
+                .any(|client| client.contains("flags=b") && client.contains("cmd=evalsha"))
         })
         .await;
         server.process.signal(Signal::SIGTERM);

@@ -37,8 +37,7 @@ async fn a_url_may_hold_the_login_and_the_database() {
         let variables = variables.replace("PORT", &redis.port.to_string());
         limits(setup(ONE).await.with(&format!("REDIS_URL={variables}"))).await;
         let url = format!("{}/{database}", redis.url());
-        let keys: u64 = Redis::query_at(&url, &["DBSIZE"]).unwrap();
-        assert_eq!(keys, 1, "{variables}");
+        assert_eq!(Redis::keys_at(&url).len(), 1, "{variables}");
     }
 }
 
