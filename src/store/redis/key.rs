@@ -39,6 +39,11 @@ pub(super) fn routing_key(prefix: &str, tag: usize) -> Vec<u8> {
     .concat()
 }
 
+/// A key of the replicas' roster. All have the first hash tag, so that one script can use any.
+pub(super) fn roster_key(prefix: &str, name: impl std::fmt::Display) -> String {
+    format!("{prefix}fleet{{{}}}{name}", tag_text(0).escape_ascii())
+}
+
 /// Writes keys into one buffer, which holds the prefix throughout.
 pub(super) struct KeyWriter(Vec<u8>);
 

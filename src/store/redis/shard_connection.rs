@@ -116,6 +116,10 @@ impl ShardConnection {
     pub async fn run_script(&self, source: &str) -> RedisResult<Value> {
         let mut command = redis::cmd("EVAL");
         command.arg(source).arg(1).arg(&self.routing_key);
+        self.run(&command).await
+    }
+
+    pub async fn run(&self, command: &Cmd) -> RedisResult<Value> {
         self.send(|_| command.clone()).await
     }
 
