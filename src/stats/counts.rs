@@ -20,11 +20,11 @@ pub struct RuleCounts {
 
 impl std::ops::AddAssign for RuleCounts {
     fn add_assign(&mut self, more: Self) {
-        self.allowed += more.allowed;
-        self.denied += more.denied;
-        self.shadow_denied += more.shadow_denied;
-        self.near_limit += more.near_limit;
-        self.unaligned += more.unaligned;
+        self.allowed = self.allowed.saturating_add(more.allowed);
+        self.denied = self.denied.saturating_add(more.denied);
+        self.shadow_denied = self.shadow_denied.saturating_add(more.shadow_denied);
+        self.near_limit = self.near_limit.saturating_add(more.near_limit);
+        self.unaligned = self.unaligned.saturating_add(more.unaligned);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The last few minutes of this replica's traffic.
+//! The last few minutes of a replica's traffic, or of several replicas' added up.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,11 +13,12 @@ use super::worker::WorkerStats;
 use crate::engine::rules::RuleId;
 use crate::stats::RuleCounts;
 
-#[derive(Default)]
+/// A clone shares the minutes, so it is a quick way to read them without holding up the collector.
+#[derive(Clone, Default)]
 pub struct Recent {
-    seconds: VecDeque<Second>,
-    minutes: VecDeque<Minute>,
-    unmatched: Shapes,
+    pub(super) seconds: VecDeque<Second>,
+    pub(super) minutes: VecDeque<Arc<Minute>>,
+    pub(super) unmatched: Shapes,
 }
 
 /// The calls of one second.
@@ -31,11 +32,11 @@ pub struct Second {
     pub degraded: u64,
 }
 
-#[derive(Default)]
-struct Minute {
+#[derive(Clone, Default)]
+pub(super) struct Minute {
     number: i64,
-    rules: HashMap<Arc<RuleId>, RuleCounts>,
-    top: Top,
+    pub rules: HashMap<Arc<RuleId>, RuleCounts>,
+    pub top: Top,
 }
 
 impl Recent {
@@ -52,6 +53,7 @@ impl Recent {
         second.degraded += worker_stats.calls.degraded;
 
         let minute = current(&mut self.minutes, |m| m.number, at / 60, Self::MINUTES);
+        let minute = Arc::make_mut(minute);
         minute.number = at / 60;
         for (id, counts) in &worker_stats.rules {
             *entry(&mut minute.rules, id) += *counts;
@@ -66,6 +68,32 @@ impl Recent {
                 .drain(..)
                 .for_each(|seen| self.unmatched.add(seen, now));
             samples.restart();
+        }
+    }
+
+    /// Adds other replicas' traffic, which they gave in or after the second `asked_at`. Later
+    /// seconds are left out, since they lack those replicas' calls.
+    pub fn merge(&mut self, others: &Self, asked_at: i64) {
+        for second in &others.seconds {
+            self.add_second(*second);
+        }
+        let kept = asked_at - 60 * Self::MINUTES + 1..=asked_at;
+        self.seconds.retain(|second| kept.contains(&second.at));
+        self.minutes.extend(others.minutes.iter().cloned());
+        for seen in others.unmatched.commonest() {
+            self.unmatched.add_reported(seen.clone());
+        }
+    }
+
+    pub(super) fn add_second(&mut self, more: Second) {
+        match self.seconds.binary_search_by_key(&more.at, |s| s.at) {
+            Ok(place) => {
+                let second = &mut self.seconds[place];
+                second.allowed = second.allowed.saturating_add(more.allowed);
+                second.denied = second.denied.saturating_add(more.denied);
+                second.degraded = second.degraded.saturating_add(more.degraded);
+            }
+            Err(place) => self.seconds.insert(place, more),
         }
     }
 

@@ -43,7 +43,7 @@ pub(super) struct Unmatched {
 }
 
 /// A descriptor as printable text in one allocation: the domain and each entry on a line.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Sample {
     lines: String,
     by_route_and_key: bool,

@@ -13,16 +13,24 @@ use crate::engine::rules::RuleId;
 /// so that a busy rule cannot crowd out the callers of a quiet one.
 const MAX_CALLERS: usize = 4096;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Top(HashMap<Who, Counts>);
 
 type Who = (Arc<RuleId>, Option<BucketId>, String);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Counts {
     example: Sample,
     calls: u64,
     denied: u64,
+}
+
+impl Counts {
+    fn add(&mut self, more: &Self) {
+        self.example.clone_from(&more.example);
+        self.calls = self.calls.saturating_add(more.calls);
+        self.denied = self.denied.saturating_add(more.denied);
+    }
 }
 
 pub struct Caller {
@@ -51,38 +59,31 @@ impl Top {
         counts.denied += seen.weight * u64::from(seen.denied);
     }
 
+    /// Adds what another replica has counted. The size of its report is the bound on this.
+    pub fn add_reported(&mut self, caller: Caller) {
+        let who = (caller.rule, caller.bucket, caller.caller);
+        self.0.entry(who).or_default().add(&Counts {
+            example: caller.example,
+            calls: caller.calls,
+            denied: caller.denied,
+        });
+    }
+
     fn drop_the_lower_half(&mut self) {
-        let mut all: Vec<_> = self
-            .0
-            .drain()
-            .map(|(who, counts)| (usize::MAX, who, counts))
-            .collect();
-        let measures: [fn(&Counts) -> u64; 2] = [|c| c.calls, |c| c.denied];
-        for measure in measures {
-            all.sort_unstable_by_key(|(_, who, counts)| (who.0.digest(), Reverse(measure(counts))));
-            for of_rule in all.chunk_by_mut(|a, b| a.1.0.digest() == b.1.0.digest()) {
-                let ranked = of_rule
-                    .iter_mut()
-                    .take_while(|(.., counts)| measure(counts) > 0);
-                ranked
-                    .enumerate()
-                    .for_each(|(rank, (best, ..))| *best = rank.min(*best));
-            }
-        }
-        all.select_nth_unstable_by_key(MAX_CALLERS / 2, |(rank, _, counts)| {
+        let mut all = ranked(self.0.drain(), |(who, counts)| {
+            (who.0.digest(), [counts.calls, counts.denied])
+        });
+        all.select_nth_unstable_by_key(MAX_CALLERS / 2, |(rank, (_, counts))| {
             (*rank, Reverse(counts.calls))
         });
         let kept = all.into_iter().take(MAX_CALLERS / 2);
-        self.0.extend(kept.map(|(_, who, counts)| (who, counts)));
+        self.0.extend(kept.map(|(_, caller)| caller));
     }
 
     pub fn sum<'a>(tops: impl Iterator<Item = &'a Self>) -> Vec<Caller> {
         let mut sum = HashMap::<&Who, Counts>::default();
         for (who, counts) in tops.flat_map(|top| &top.0) {
-            let total = sum.entry(who).or_default();
-            total.example.clone_from(&counts.example);
-            total.calls += counts.calls;
-            total.denied += counts.denied;
+            sum.entry(who).or_default().add(counts);
         }
         let caller = |(
             who,
@@ -104,6 +105,27 @@ impl Top {
         };
         sum.into_iter().map(caller).collect()
     }
+}
+
+/// Gives each caller its best place within its own rule, by calls or by denials. `counts_of` gives
+/// the rule's digest and those two counts.
+pub(super) fn ranked<T>(
+    callers: impl IntoIterator<Item = T>,
+    counts_of: impl Fn(&T) -> (u64, [u64; 2]),
+) -> Vec<(usize, T)> {
+    let mut all = Vec::from_iter(callers.into_iter().map(|caller| (usize::MAX, caller)));
+    for measure in 0..2 {
+        let rule = |caller: &T| counts_of(caller).0;
+        let count = |caller: &T| counts_of(caller).1[measure];
+        all.sort_unstable_by_key(|(_, caller)| (rule(caller), Reverse(count(caller))));
+        for of_rule in all.chunk_by_mut(|a, b| rule(&a.1) == rule(&b.1)) {
+            let counted = of_rule.iter_mut().take_while(|(_, c)| count(c) > 0);
+            for (rank, (best, _)) in counted.enumerate() {
+                *best = rank.min(*best);
+            }
+        }
+    }
+    all
 }
 
 #[cfg(test)]

@@ -11,8 +11,11 @@ use super::samples::{Example, Sample, Unmatched};
 const MAX_SHAPES: usize = 256;
 
 /// By domain and keys.
-#[derive(Default)]
-pub(super) struct Shapes(HashMap<String, (u64, Sample, Timestamp)>);
+#[derive(Clone, Default)]
+pub(super) struct Shapes(HashMap<String, Seen>);
+
+/// How often a shape has come, its latest example, and when that came.
+pub(super) type Seen = (u64, Sample, Timestamp);
 
 /// Descriptors of one domain that have the same keys, in the same order.
 pub struct Shape {
@@ -35,14 +38,29 @@ impl Shapes {
             .insert(shape, (count + seen.weight, seen.example, now));
     }
 
-    pub fn list(&self) -> Vec<Shape> {
+    /// Adds what another replica has counted.
+    pub fn add_reported(&mut self, (count, sample, at): Seen) {
+        let known = self.0.entry(sample.shape());
+        let known = known.or_insert((0, Sample::default(), Timestamp::MIN));
+        known.0 = known.0.saturating_add(count);
+        if at >= known.2 {
+            (known.1, known.2) = (sample, at);
+        }
+    }
+
+    /// The commonest first.
+    pub fn commonest(&self) -> impl Iterator<Item = &Seen> {
         let mut shapes: Vec<_> = self.0.iter().collect();
         shapes.sort_unstable_by_key(|(shape, (count, ..))| (Reverse(*count), *shape));
-        let shape = |(_, (count, sample, last_seen)): (_, &(u64, Sample, _))| Shape {
+        shapes.into_iter().take(MAX_SHAPES).map(|(_, seen)| seen)
+    }
+
+    pub fn list(&self) -> Vec<Shape> {
+        let shape = |(count, sample, last_seen): &Seen| Shape {
             example: sample.to_example(),
             count: *count,
             last_seen: *last_seen,
         };
-        shapes.into_iter().map(shape).collect()
+        self.commonest().map(shape).collect()
     }
 }
