@@ -10,6 +10,7 @@ mod console;
 mod counts;
 mod edit;
 mod error;
+mod fleet;
 mod grant;
 mod history;
 mod inspect;
@@ -41,6 +42,7 @@ pub use self::callers::{
 };
 pub use self::change::Change;
 pub use self::edit::{Apply, Edited, Prune, Put, Rollback};
+pub use self::fleet::{Coverage, Fleet, Heartbeat, Keys, Local};
 pub use self::grant::{Grant, Granted};
 pub use self::history::Revisions;
 pub use self::inspect::{Explanation, Question};
@@ -52,7 +54,7 @@ pub use self::reset::{Refilled, Reset};
 pub use self::token::{BadToken, Token};
 pub use self::users::{BadUser, Role, User, Users};
 pub use self::users_file::UsersFile;
-pub use self::watch::{Status, TopCallers, UnmatchedShapes};
+pub use self::watch::{Status, TopCallers, TopSearch, UnmatchedShapes};
 pub use self::words::in_utc;
 
 /// The API, for holders of a token, and the console's files, which hold no data.

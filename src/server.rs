@@ -1,9 +1,10 @@
 //! `rategate serve`: wires the parts together, runs them, and shuts them down.
 //!
 //! The main thread accepts connections and serves metrics. Decisions run on the workers, and the
-//! rule sources and the admin port each on a thread of lower priority.
+//! rule sources, the admin port and the heartbeat each on a thread of lower priority.
 
 mod admin;
+mod fleet;
 mod logging;
 mod monitoring;
 mod parts;
@@ -19,6 +20,7 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::runtime::Handle;
 
+use self::fleet::Membership;
 use self::monitoring::Monitoring;
 use self::parts::Server;
 pub use self::settings::{
@@ -58,10 +60,11 @@ impl Server {
         let catalog = self.shared.catalog.clone();
         let bad_start = sources.spawn(async move { catalog.keep_current().await });
 
+        let membership = Membership::default();
         let mut _token_file = None;
         let running = async {
             self.wait_to_open(remote_rules).await?;
-            _token_file = self.open_ports(monitoring).await?;
+            _token_file = self.open_ports(monitoring, &membership).await?;
             if self.readiness.awaits_redis() {
                 self.wait_for_redis().await?;
                 self.readiness.set_awaits_redis(false);
@@ -83,7 +86,7 @@ impl Server {
             let _ = tokio::time::timeout(delay, signals.next()).await;
         }
         tokio::join!(self.connections.close(), self.probed_connections.close());
-        self.leases.return_all().await;
+        tokio::join!(self.leases.return_all(), membership.leave());
         if let Some(traces) = self.traces {
             traces.flush().await;
         }
@@ -154,7 +157,11 @@ impl Server {
         reached.with_context(|| format!("{} was not reached within {patience:?}", redis.address))?
     }
 
-    async fn open_ports(&self, monitoring: axum::Router) -> anyhow::Result<Option<TokenFile>> {
+    async fn open_ports(
+        &self,
+        monitoring: axum::Router,
+        membership: &Membership,
+    ) -> anyhow::Result<Option<TokenFile>> {
         let Settings {
             ports,
             tls,
@@ -181,7 +188,8 @@ impl Server {
         if let Some(metrics) = metrics {
             process.connections().serve_here(metrics, monitoring, None);
         }
-        admin.map_or(Ok(None), |admin| admin.serve(self))
+        let local = membership.join(self)?;
+        admin.map_or(Ok(None), |admin| admin.serve(self, local))
     }
 
     fn announce(&self, grpc: &Listener, others: [(&str, &Option<Listener>); 2]) {

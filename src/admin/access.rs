@@ -50,6 +50,13 @@ pub(super) fn author_or_default(author: Option<&str>) -> String {
 }
 
 impl Access {
+    /// What replicas that admit the same people have in common, and nobody else can guess.
+    pub fn secrets(&self) -> Vec<Vec<u8>> {
+        let token = self.token.as_ref().map(Token::digest);
+        let users = self.users.as_ref().and_then(UsersFile::digests);
+        token.into_iter().chain(users).map(Vec::from).collect()
+    }
+
     async fn identify(&self, headers: &HeaderMap) -> Option<Identity> {
         let credentials = headers.get(header::AUTHORIZATION)?.to_str().ok()?;
         let (scheme, token) = credentials.split_once(' ')?;

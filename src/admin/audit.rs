@@ -14,7 +14,7 @@ use crate::engine::Call;
 use crate::engine::bucket::BucketId;
 use crate::engine::rules::Entry;
 use crate::source::postgres::Adjustment;
-use crate::stats::{Recent, printable};
+use crate::stats::{Search, printable};
 
 /// Enough to tell a million callers apart.
 const DIGEST_BYTES: usize = 6;
@@ -26,7 +26,7 @@ impl Operations {
         entry.rules.extend(reset.rule.clone());
         match (&reset.call, &reset.bucket) {
             (Some(question), _) => self.name_caller(&mut entry, question),
-            (None, Some(bucket)) => self.name_bucket(&mut entry, bucket),
+            (None, Some(bucket)) => self.name_bucket(&mut entry, bucket).await,
             (None, None) => {}
         }
         let by_call = reset.call.is_some();
@@ -67,12 +67,13 @@ impl Operations {
     }
 
     /// A bucket's name is a digest, so its rule and its caller are known only from recent calls.
-    fn name_bucket(&self, entry: &mut Adjustment, bucket: &str) {
+    async fn name_bucket(&self, entry: &mut Adjustment, bucket: &str) {
         let (Ok(replica), Ok(bucket)) = (self.replica(), u128::from_str_radix(bucket, 16)) else {
             return;
         };
         (entry.caller, entry.rules) = (format!("bucket {bucket:032x}"), Vec::new());
-        let mut callers = replica.stats.recent(Recent::callers).into_iter();
+        let (recent, _) = replica.fleet.recent(&Search::default()).await;
+        let mut callers = recent.callers().into_iter();
         let Some(seen) = callers.find(|seen| seen.bucket == Some(BucketId(bucket))) else {
             return;
         };

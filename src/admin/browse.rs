@@ -18,6 +18,7 @@ use crate::engine::rules::{
 };
 use crate::limiter::Unavailable;
 use crate::source::postgres::Editor;
+use crate::stats::Search;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -62,7 +63,7 @@ pub struct RuleView {
     /// Why it is invalid.
     pub error: Option<String>,
     pub words: String,
-    /// On this replica, in the last minutes.
+    /// On the replicas that `traffic` covers, in the last minutes.
     pub traffic: Option<RuleCounts>,
 }
 
@@ -120,9 +121,10 @@ impl Operations {
         }
         items.sort_unstable_by_key(Item::key);
         let views = items.iter().skip(offset).map(|item| written.view(item));
+        let views = views.collect();
         Ok(RulePage {
             total,
-            rules: self.with_traffic(views.collect()),
+            rules: self.with_traffic(views).await,
         })
     }
 
@@ -134,6 +136,7 @@ impl Operations {
             .find(|item| item.key() == name.key())
             .map(|item| written.view(&item));
         self.with_traffic(Vec::from_iter(view))
+            .await
             .pop()
             .ok_or_else(|| no_such_rule(name.key()))
     }
@@ -185,17 +188,13 @@ impl Operations {
         })
     }
 
-    fn with_traffic(&self, mut views: Vec<RuleView>) -> Vec<RuleView> {
+    async fn with_traffic(&self, mut views: Vec<RuleView>) -> Vec<RuleView> {
         if let Some(replica) = &self.replica {
-            replica.stats.recent(|recent| {
-                for view in &mut views {
-                    view.traffic = Some(
-                        recent
-                            .traffic_of(&RuleId::new(view.rule.domain(), &view.rule.name))
-                            .into(),
-                    );
-                }
-            });
+            let (recent, _) = replica.fleet.recent(&Search::default()).await;
+            for view in &mut views {
+                let id = RuleId::new(view.rule.domain(), &view.rule.name);
+                view.traffic = Some(recent.traffic_of(&id).into());
+            }
         }
         views
     }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::error::{Error, Result};
+use super::fleet::Fleet;
 use super::progress::Imports;
 use crate::engine::callers::Callers;
 use crate::limiter::{Limiter, Shared};
 use crate::source::postgres::Database;
-use crate::stats::Stats;
 use crate::store::redis::RedisSettings;
 
 /// A service may have no `database`, and the CLI has no `replica` when it goes straight to Postgres.
@@ -22,7 +22,7 @@ pub struct Replica {
     pub name: String,
     pub limiter: Limiter,
     pub shared: Arc<Shared>,
-    pub stats: Arc<Stats>,
+    pub fleet: Fleet,
     pub redis: Option<Arc<RedisSettings>>,
 }
 

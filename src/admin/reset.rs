@@ -10,7 +10,7 @@ use super::operations::Operations;
 use crate::engine::bucket::{Algorithm, BucketId, Role};
 use crate::engine::rules::Effect;
 use crate::engine::{DecidedBy, Verdict};
-use crate::stats::Recent;
+use crate::stats::Search;
 
 /// Give either `call` or `bucket`.
 #[derive(Default, Serialize, Deserialize, ToSchema)]
@@ -46,6 +46,9 @@ pub struct Refilled {
     /// Why this is missing from the history in Postgres.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
+    /// A warning, if some replicas may still remember the old count.
+    #[serde(default)]
+    pub unconfirmed: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -98,6 +101,7 @@ impl Operations {
         replica.limiter.refill(&buckets).await?;
         Ok(Refilled {
             on_every_replica: replica.redis.is_some(),
+            unconfirmed: replica.fleet.forget(&buckets).await,
             ..refilled
         })
     }
@@ -106,7 +110,7 @@ impl Operations {
     /// reached the bucket, and evaluates that call again at no cost.
     async fn usage_of(&self, bucket: BucketId) -> Option<Refilled> {
         let (replica, rules) = (self.replica().ok()?, self.snapshot().await.ok()?);
-        let callers = replica.stats.recent(Recent::callers);
+        let callers = replica.fleet.recent(&Search::default()).await.0.callers();
         let caller = callers
             .iter()
             .find(|caller| caller.bucket == Some(bucket))?;

@@ -31,7 +31,7 @@ use super::progress::Progress;
 use super::reset::{Refilled, Reset};
 use super::router::RoleRouter;
 use super::users::Role::{Editor, Support, Viewer};
-use super::watch::{Status, TopCallers, TopFilter, Traffic, UnmatchedShapes};
+use super::watch::{Status, TopCallers, TopFilter, TopSearch, Traffic, UnmatchedShapes};
 use crate::engine::rules::RuleSpec;
 
 /// Room for the largest rule file, as JSON.
@@ -48,7 +48,7 @@ pub(super) fn api(operations: Operations) -> Router {
         .allow(Viewer, routes!(whoami))
         .allow(Viewer, routes!(status))
         .allow(Viewer, routes!(traffic))
-        .allow(Viewer, routes!(top))
+        .allow(Viewer, routes!(top, search_top))
         .allow(Viewer, routes!(unmatched))
         .allow(Viewer, routes!(list_rules))
         .allow(Viewer, routes!(get_rule))
@@ -78,28 +78,34 @@ async fn whoami(Extension(identity): Extension<Identity>) -> Json<Identity> {
     Json(identity)
 }
 
-/// The state of this replica, its rule sources and Redis
+/// The state of this replica, its rule sources and Redis, and a list of all replicas
 #[utoipa::path(get, path = "/api/v1/status", responses((status = 200, body = Status)))]
 async fn status(State(operations): Shared) -> Reply<Status> {
-    operations.status().map(Json)
+    operations.status().await.map(Json)
 }
 
-/// This replica's calls in each of the last seconds
+/// All replicas' calls in each of the last seconds
 #[utoipa::path(get, path = "/api/v1/traffic", responses((status = 200, body = Traffic)))]
 async fn traffic(State(operations): Shared) -> Reply<Traffic> {
-    operations.traffic().map(Json)
+    operations.traffic().await.map(Json)
 }
 
 /// The busiest and the most denied callers of each rule
 #[utoipa::path(get, path = "/api/v1/top", params(TopFilter), responses((status = 200, body = TopCallers)))]
 async fn top(State(operations): Shared, Params(filter): Params<TopFilter>) -> Reply<TopCallers> {
-    operations.top(filter).map(Json)
+    operations.top(filter.into()).await.map(Json)
+}
+
+/// The same, of the callers that a search finds. It is a POST, so that no URL holds a key
+#[utoipa::path(post, path = "/api/v1/top", request_body = TopSearch, responses((status = 200, body = TopCallers)))]
+async fn search_top(State(operations): Shared, Body(search): Body<TopSearch>) -> Reply<TopCallers> {
+    operations.top(search).await.map(Json)
 }
 
 /// The shapes of the descriptors that matched no rule
 #[utoipa::path(get, path = "/api/v1/unmatched", responses((status = 200, body = UnmatchedShapes)))]
 async fn unmatched(State(operations): Shared) -> Reply<UnmatchedShapes> {
-    operations.unmatched().map(Json)
+    operations.unmatched().await.map(Json)
 }
 
 /// A page of the rules from every source

@@ -47,6 +47,14 @@ impl UsersFile {
         }))
     }
 
+    /// Those of all users' tokens, whatever the file's order. `None` if it has no user.
+    pub(super) fn digests(&self) -> Option<String> {
+        let users = Users::parse(&Self::read(&self.path).ok()?);
+        let mut digests = Vec::from_iter(users.valid.iter().map(|user| user.token.digest()));
+        digests.sort_unstable();
+        (!digests.is_empty()).then(|| digests.concat())
+    }
+
     pub(super) async fn find(&self, token: &Token) -> Option<(String, Role)> {
         let (mut last, path) = (self.last.lock().await, self.path.clone());
         let content = in_background(move || Self::read(&path).map_err(|e| e.to_string())).await;

@@ -1,4 +1,4 @@
-//! This replica's state and recent traffic.
+//! This replica's state, and the recent traffic of all replicas.
 
 use std::cmp::Reverse;
 
@@ -7,12 +7,14 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::counts::{Example, Second, Shape};
-use super::error::Result;
+use super::error::{Error, Result};
+use super::fleet::{Coverage, Member};
 use super::operations::Operations;
-use crate::stats::{Caller, Recent};
+use crate::stats::{Caller, Recent, Search};
 
 const MAX_LISTED_PROBLEMS: usize = 20;
 const MAX_LISTED_RULES: usize = 50;
+const MAX_SEARCH_BYTES: usize = 1024;
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Status {
@@ -34,6 +36,12 @@ pub struct Status {
     pub conflicts: Vec<String>,
     /// Null if the buckets are in this replica's memory.
     pub redis: Option<Redis>,
+    /// This replica, and then the others that share its Redis. The fields above are of this one.
+    #[serde(default)]
+    pub replicas: Vec<Member>,
+    /// Why other replicas are not listed.
+    #[serde(default)]
+    pub notes: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -59,7 +67,9 @@ pub struct Redis {
 
 #[derive(Serialize, ToSchema)]
 pub struct Traffic {
+    /// The one that was asked.
     replica: String,
+    fleet: Coverage,
     /// Oldest first. The last is not over yet.
     seconds: Vec<Second>,
 }
@@ -75,9 +85,33 @@ pub struct TopFilter {
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TopSearch {
+    /// A part of the caller's entries as they are listed, such as `acme` or `key=acme`.
+    pub caller: Option<String>,
+    pub domain: Option<String>,
+    pub rule: Option<String>,
+    /// Callers in each list; 10 by default.
+    pub limit: Option<usize>,
+}
+
+impl From<TopFilter> for TopSearch {
+    fn from(filter: TopFilter) -> Self {
+        Self {
+            caller: None,
+            domain: filter.domain,
+            rule: filter.rule,
+            limit: filter.limit,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct TopCallers {
-    /// Whose traffic this is. Other replicas have their own.
+    /// The one that was asked.
     pub replica: String,
+    #[serde(default)]
+    pub fleet: Coverage,
     /// It covers up to this many.
     pub minutes: i64,
     /// Those that deny the most come first.
@@ -107,13 +141,17 @@ pub struct TopCaller {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct UnmatchedShapes {
+    /// The one that was asked.
     pub replica: String,
+    #[serde(default)]
+    pub fleet: Coverage,
     pub shapes: Vec<Shape>,
 }
 
 impl Operations {
-    pub(super) fn status(&self) -> Result<Status> {
+    pub(super) async fn status(&self) -> Result<Status> {
         let replica = self.replica()?;
+        let (replicas, notes) = replica.fleet.members().await;
         let (catalog, now) = (&replica.shared.catalog, Timestamp::now());
         let (rules, sources) = (catalog.live().clone(), catalog.sources());
         let unreadable = sources
@@ -124,6 +162,8 @@ impl Operations {
             .flat_map(|rules| rules.problems())
             .map(|(_, problem)| problem.to_string());
         Ok(Status {
+            replicas,
+            notes,
             version: env!("CARGO_PKG_VERSION").to_owned(),
             replica: replica.name.clone(),
             rules: rules.as_ref().map(|rules| rules.count()),
@@ -162,30 +202,41 @@ impl Operations {
         })
     }
 
-    pub(super) fn traffic(&self) -> Result<Traffic> {
+    pub(super) async fn traffic(&self) -> Result<Traffic> {
         let replica = self.replica()?;
-        let seconds = replica.stats.recent(Recent::seconds);
+        let (recent, fleet) = replica.fleet.recent(&Search::default()).await;
         Ok(Traffic {
             replica: replica.name.clone(),
-            seconds: seconds.into_iter().map(Second::from).collect(),
+            fleet,
+            seconds: recent.seconds().into_iter().map(Second::from).collect(),
         })
     }
 
-    pub(super) fn top(&self, filter: TopFilter) -> Result<TopCallers> {
+    pub(super) async fn top(&self, filter: TopSearch) -> Result<TopCallers> {
         let replica = self.replica()?;
-        let mut callers = replica.stats.recent(Recent::callers);
-        callers.retain(|Caller { rule, .. }| {
-            let is =
-                |wanted: &Option<String>, text| wanted.as_ref().is_none_or(|wanted| wanted == text);
-            is(&filter.domain, &rule.domain) && is(&filter.rule, &rule.name)
-        });
+        let texts = [&filter.caller, &filter.domain, &filter.rule];
+        if texts.into_iter().flatten().map(String::len).sum::<usize>() > MAX_SEARCH_BYTES {
+            let most = format!("a search can be {MAX_SEARCH_BYTES} bytes long at most");
+            return Err(Error::Invalid(most));
+        }
+        let search = Search {
+            domain: filter.domain,
+            rule: filter.rule,
+            caller: filter.caller,
+        };
+        let (recent, fleet) = replica.fleet.recent(&search).await;
+        let mut callers = recent.callers();
+        callers.retain(|caller| search.finds(caller));
         callers.sort_unstable_by(|a, b| (&a.rule, &a.caller).cmp(&(&b.rule, &b.caller)));
 
         let mut by_rule: Vec<_> = callers.chunk_by(|a, b| a.rule == b.rule).collect();
         let sums = |callers: &[Caller]| {
-            callers
-                .iter()
-                .fold((0, 0), |sum, c| (sum.0 + c.denied, sum.1 + c.calls))
+            callers.iter().fold((0, 0), |sum, c| {
+                (
+                    c.denied.saturating_add(sum.0),
+                    c.calls.saturating_add(sum.1),
+                )
+            })
         };
         by_rule.sort_by_cached_key(|callers| Reverse(sums(callers)));
         let limit = filter.limit.unwrap_or(10);
@@ -200,17 +251,19 @@ impl Operations {
             });
         Ok(TopCallers {
             replica: replica.name.clone(),
+            fleet,
             minutes: Recent::MINUTES,
             rules: rules.collect(),
         })
     }
 
-    pub(super) fn unmatched(&self) -> Result<UnmatchedShapes> {
+    pub(super) async fn unmatched(&self) -> Result<UnmatchedShapes> {
         let replica = self.replica()?;
-        let shapes = replica.stats.recent(Recent::unmatched);
+        let (recent, fleet) = replica.fleet.recent(&Search::default()).await;
         Ok(UnmatchedShapes {
             replica: replica.name.clone(),
-            shapes: shapes.into_iter().map(Shape::from).collect(),
+            fleet,
+            shapes: recent.unmatched().into_iter().map(Shape::from).collect(),
         })
     }
 }

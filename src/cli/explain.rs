@@ -204,6 +204,7 @@ impl Reset {
                 );
             }
             warn(done.warning.as_deref());
+            warn(done.unconfirmed.as_deref());
             if !done.on_every_replica {
                 note(NO_REDIS);
             }

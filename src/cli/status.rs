@@ -1,11 +1,11 @@
-//! `rategate top`, `unmatched` and `status`: what one replica sees.
+//! `rategate top`, `unmatched` and `status`: what the replicas see.
 
 use anyhow::Result;
 use hyper::Method;
 
 use super::client::{Request, ToService};
-use super::output::{counted, say, seconds, table};
-use crate::admin::{Status, TopCallers, UnmatchedShapes, in_utc};
+use super::output::{counted, say, seconds, table, warn};
+use crate::admin::{Coverage, Status, TopCallers, TopSearch, UnmatchedShapes, in_utc};
 
 /// Show the busiest and the most denied callers of each rule, over the last minutes
 #[derive(clap::Args)]
@@ -14,8 +14,12 @@ Denials include those that a shadow rule would make. Counts are estimates once a
 
 Examples:
   rategate top
-  rategate top --rule orders --limit 20")]
+  rategate top --rule orders --limit 20
+  rategate top --caller acme")]
 pub struct Top {
+    /// Only the callers whose entries have this text in them
+    #[arg(long, value_name = "TEXT")]
+    caller: Option<String>,
     /// Only this domain's rules
     #[arg(long)]
     domain: Option<String>,
@@ -31,23 +35,33 @@ pub struct Top {
 
 impl Top {
     pub async fn run(self) -> Result<()> {
-        let is_filtered = self.domain.is_some() || self.rule.is_some();
-        let query = [
-            ("domain", self.domain),
-            ("rule", self.rule),
-            ("limit", Some(self.limit.to_string())),
-        ];
+        let nothing = match (&self.caller, self.domain.is_some() || self.rule.is_some()) {
+            (Some(_), _) => "no calls from such a caller",
+            (None, true) => "no calls under a rule of that name and domain",
+            (None, false) => "no calls",
+        };
+        let request = if self.caller.is_some() {
+            Request::new(Method::POST, "top", &[]).body(&TopSearch {
+                caller: self.caller,
+                domain: self.domain,
+                rule: self.rule,
+                limit: Some(self.limit),
+            })?
+        } else {
+            let limit = Some(self.limit.to_string());
+            let query = [
+                ("domain", self.domain),
+                ("rule", self.rule),
+                ("limit", limit),
+            ];
+            Request::new(Method::GET, "top", &query)
+        };
         let print = |top: &TopCallers| {
-            say(format_args!(
-                "The last {} minutes on {}:",
-                top.minutes, top.replica
-            ))?;
+            warn(&top.fleet.notes);
+            let place = covered(&top.replica, &top.fleet);
+            say(format_args!("The last {} minutes on {place}:", top.minutes))?;
             if top.rules.is_empty() {
-                return say(if is_filtered {
-                    "no calls under a rule of that name and domain"
-                } else {
-                    "no calls"
-                });
+                return say(nothing);
             }
             let rows = top.rules.iter().flat_map(|rule| {
                 let is_listed = |name| rule.most_denied.iter().any(|other| &other.caller == name);
@@ -69,11 +83,14 @@ impl Top {
             });
             table(["DOMAIN", "RULE", "CALLS", "DENIED", "CALLER"], rows)
         };
-        self.to
-            .connect()?
-            .show(Request::new(Method::GET, "top", &query), print)
-            .await
-            .map(drop)
+        self.to.connect()?.show(request, print).await.map(drop)
+    }
+}
+
+fn covered(asked: &str, fleet: &Coverage) -> String {
+    match fleet.replicas.len() {
+        0 | 1 => asked.to_owned(),
+        count => counted(count, "replica"),
     }
 }
 
@@ -90,7 +107,9 @@ pub struct Unmatched {
 impl Unmatched {
     pub async fn run(self) -> Result<()> {
         let print = |unmatched: &UnmatchedShapes| {
-            say(format_args!("Since {} started:", unmatched.replica))?;
+            warn(&unmatched.fleet.notes);
+            let place = covered(&unmatched.replica, &unmatched.fleet);
+            say(format_args!("Since {place} started:"))?;
             if unmatched.shapes.is_empty() {
                 return say("every descriptor has matched a rule");
             }
@@ -112,7 +131,7 @@ impl Unmatched {
     }
 }
 
-/// Show the state of a replica, its rule sources and Redis; exits 1 if anything is amiss
+/// Show the state of a replica, its rule sources and Redis, and list all replicas; exits 1 if anything is amiss on this one
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  rategate status --admin-addr 127.0.0.1:6070")]
 pub struct ShowStatus {
@@ -180,7 +199,8 @@ impl ShowStatus {
                     .iter()
                     .map(|conflict| ["Warning".into(), conflict.clone()]),
             );
-            table(["", ""], rows)
+            table(["", ""], rows)?;
+            list_replicas(status)
         };
         let status = self
             .to
@@ -193,4 +213,28 @@ impl ShowStatus {
             && status.problems.is_empty()
             && status.redis.is_none_or(|redis| redis.up))
     }
+}
+
+fn list_replicas(status: &Status) -> std::io::Result<()> {
+    let Some(asked) = status.replicas.first() else {
+        return Ok(());
+    };
+    let rows = status.replicas.iter().map(|replica| {
+        let state = match (replica.failing, replica.revision == asked.revision) {
+            (true, _) => "failing calls",
+            (false, true) => "ok",
+            (false, false) => "serves other rules",
+        };
+        let revision = replica.revision.clone().unwrap_or("not loaded".into());
+        [
+            replica.name.clone(),
+            replica.version.clone(),
+            revision,
+            state.into(),
+        ]
+    });
+    say("")?;
+    table(["REPLICA", "VERSION", "RULES", "STATE"], rows)?;
+    warn(&status.notes);
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::io::{Write, stderr};
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use tokio::runtime::Handle;
 
@@ -9,7 +10,7 @@ use super::parts::Server;
 use super::settings::{AdminAccess, AdminSettings};
 use super::threads;
 use super::token_file::TokenFile;
-use crate::admin::{self, Operations, Replica};
+use crate::admin::{self, Fleet, Local, Operations, Replica};
 use crate::net::{Address, Listener, Tls};
 
 pub(super) struct AdminPort {
@@ -59,16 +60,16 @@ impl AdminPort {
     }
 
     /// The file of a made-up token lasts as long as the value that this returns.
-    pub fn serve(self, server: &Server) -> anyhow::Result<Option<TokenFile>> {
+    pub fn serve(self, server: &Server, local: Arc<Local>) -> anyhow::Result<Option<TokenFile>> {
         let thread = self.thread.clone();
         let _on_that_thread = thread.enter();
         let mut router = server.profile.open_admin_routes.clone().unwrap_or_default();
         let mut token_file = None;
         if let Some(AdminAccess { access, made_up }) = &server.admin {
             let replica = Replica {
-                name: replica_name(server),
+                name: local.name.clone(),
                 limiter: server.limiter()?,
-                stats: server.stats.clone(),
+                fleet: Fleet::new(local),
                 shared: server.shared.clone(),
                 redis: server.redis.clone(),
             };
@@ -107,9 +108,4 @@ impl AdminPort {
             None => tracing::info!("admin API and console on {link}"),
         }
     }
-}
-
-fn replica_name(server: &Server) -> String {
-    let (host, grpc) = (rustix::system::uname(), &server.settings.ports.grpc_addr);
-    format!("{} (gRPC on {grpc})", host.nodename().to_string_lossy())
 }

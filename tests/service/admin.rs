@@ -9,6 +9,7 @@ mod console;
 mod editing;
 mod fields;
 mod files;
+mod fleet;
 mod history;
 mod import;
 mod paging;

@@ -12,7 +12,7 @@ rules:
 ";
 const KEYS: usize = 24;
 
-async fn proxy(servers: &[Redis], by_hash_tag: bool) -> (Envoy, String) {
+pub async fn proxy(servers: &[Redis], by_hash_tag: bool) -> (Envoy, String) {
     let address = |port| json!({"socket_address": {"address": "127.0.0.1", "port_value": port}});
     let endpoint = |redis: &Redis| json!({"endpoint": {"address": address(redis.port)}});
     let port = free_port();
@@ -44,7 +44,7 @@ async fn proxy(servers: &[Redis], by_hash_tag: bool) -> (Envoy, String) {
     (envoy, addr)
 }
 
-async fn three_servers() -> [Redis; 3] {
+pub async fn three_servers() -> [Redis; 3] {
     tokio::join!(Redis::start(), Redis::start(), Redis::start()).into()
 }
 
@@ -137,7 +137,7 @@ async fn a_replica_that_cannot_test_for_shards_still_reads_each_bucket_from_its_
 }
 
 /// It hangs up on any command that it does not know, such as CLIENT.
-async fn twemproxy(servers: &[Redis]) -> (Process, String) {
+pub async fn twemproxy(servers: &[Redis]) -> (Process, String) {
     let addr = format!("127.0.0.1:{}", free_port());
     let mut config = format!(
         "pool:\n  listen: {addr}\n  redis: true\n  hash: murmur\n  distribution: modula\n  servers:\n"

@@ -1,13 +1,14 @@
 // Who is being limited, and why.
 
 import { openForm } from "./form.js";
-import { api, bar, button, card, dialog, duration, edit, every, faint, field, h, lines, link, live, number, pill, table, toast } from "./kit.js";
+import { api, bar, button, card, covered, dialog, duration, edit, every, faint, field, h, lines, link, live, notes, number, pill, table, toast } from "./kit.js";
 
 const TONES = { allows: "good", denies: "bad", blocks: "bad", "would deny": "info" };
 
 export function callers() {
   return every(3000, live(() => api("GET", "top"), (top) => [
-    bar(h("h1", {}, "Top callers"), faint(`The last ${top.minutes} minutes on ${top.replica}`)),
+    bar(h("h1", {}, "Top callers"), faint(`The last ${top.minutes} minutes on ${covered(top)}`)),
+    notes(top),
     top.rules.length === 0 && card(null, h("p", { class: "empty" }, "No calls yet.")),
     top.rules.map((of) => card(
       [of.rule, " ", h("span", { class: "faint" }, of.domain)],
@@ -39,7 +40,7 @@ function explainLink({ domain, entries, by_route_and_key, exact }, text) {
 function confirmReset(who, rule, what, after) {
   dialog("Refill this bucket?", h("p", {}, h("code", {}, who), ` gets the whole limit of ${rule} again.`), "Refill", async () => {
     const done = await edit("POST", "reset", {}, what);
-    toast(resetInWords(done) + (done.warning ? ` Warning: ${done.warning}.` : ""));
+    toast(resetInWords(done) + [done.warning, done.unconfirmed].map((text) => (text ? ` Warning: ${text}.` : "")).join(""));
     after?.();
   });
 }
@@ -103,12 +104,12 @@ function added({ found, adds, replaces }) {
   return [h("code", {}, adds.join(" ") || "Nothing"), replaces.length > 0 && ` in place of the call's ${replaces.join(", ")}`];
 }
 
-function unmatched({ shapes }) {
+function unmatched({ shapes, fleet }) {
   const columns = [
     ["Example", ({ example }) => explainLink(example, example.entries.join(" ") || "no entries")],
     ["Domain", ({ example }) => example.domain],
     ["Count", ({ count }) => number(count), "number"],
     ["Last seen", ({ last_seen }) => new Date(last_seen).toLocaleTimeString(), "number"],
   ];
-  return card("Descriptors that matched no rule", table(columns, shapes, "Every descriptor has matched a rule."));
+  return card("Descriptors that matched no rule", notes({ fleet }), table(columns, shapes, "Every descriptor has matched a rule."));
 }

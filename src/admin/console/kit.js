@@ -129,3 +129,7 @@ export function toast(text) {
   clearTimeout(toastTimer);
   toastTimer = setTimeout(() => fill(node), 6000);
 }
+
+// Whose traffic an answer adds up, and what it leaves out.
+export const covered = ({ replica, fleet }) => (fleet.replicas.length > 1 ? `${fleet.replicas.length} replicas` : replica);
+export const notes = ({ fleet }) => fleet.notes.map((note) => h("p", { class: "warn" }, note));

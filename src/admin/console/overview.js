@@ -1,6 +1,6 @@
 // The live chart, and the state of the rule sources and of Redis.
 
-import { api, bar, card, duration, every, faint, h, live, number, pill } from "./kit.js";
+import { api, bar, card, covered, duration, every, faint, h, live, notes, number, pill } from "./kit.js";
 
 const SERIES = [["allowed", "Allowed", "good"], ["denied", "Denied", "bad"], ["degraded", "Degraded", "warn"]];
 const AVERAGED_SECONDS = 5;
@@ -12,7 +12,7 @@ export function overview() {
     return [
       bar(h("h1", {}, "Overview"), faint(`${status.replica} · version ${status.version}`)),
       h("div", { class: "tiles" }, SERIES.map((series) => tile(series, seconds)), rulesTile(status)),
-      card("Calls a second on this replica", chart(seconds)),
+      card(`Calls a second on ${covered(traffic)}`, notes(traffic), chart(seconds)),
       h("div", { class: "columns" }, card("Rule sources", sources(status)), card("Buckets", buckets(status.redis))),
     ];
   }));

@@ -42,7 +42,7 @@ export function rules(query) {
       list.querySelector(`.bar button:${pages > 0 ? "last" : "first"}-of-type`)?.focus();
     };
     return bar(
-      faint(`${number(offset + 1)} to ${number(offset + rules.length)} of ${number(total)}. Calls are this replica's, over the last 5 minutes.`),
+      faint(`${number(offset + 1)} to ${number(offset + rules.length)} of ${number(total)}. Calls are those of the replicas in the overview, over the last 5 minutes.`),
       total > PAGE && [
         button("Previous", turn(-1), { disabled: offset === 0 }),
         button("Next", turn(1), { disabled: offset + PAGE >= total }),

@@ -17,6 +17,7 @@ const ROUTES: &[(&str, &str)] = &[
     ("GET status", "viewer"),
     ("GET traffic", "viewer"),
     ("GET top", "viewer"),
+    ("POST top", "viewer"),
     ("GET unmatched", "viewer"),
     ("GET rules", "viewer"),
     ("GET rule", "viewer"),
