@@ -114,6 +114,8 @@ pub enum Suite {
     Spring,
     /// Memory, idle CPU, time to ready, Redis bytes a bucket
     Footprint,
+    /// What it costs Redis that 100 replicas see each other, watched and not
+    Fleet,
     /// 10 and 5 million keys, 1 KB values, 32 descriptors
     Sizes,
     /// What top callers and unmatched shapes cost

@@ -3,6 +3,7 @@
 mod admin;
 mod callers;
 mod cases;
+mod fleet;
 mod footprint;
 mod holds;
 mod latency;
@@ -45,6 +46,7 @@ impl Suite {
             Self::Proxies => proxy::forward_auth(lab).await,
             Self::Spring => spring::spring(lab).await,
             Self::Footprint => footprint::footprint(lab).await,
+            Self::Fleet => fleet::fleet(lab).await,
             Self::Sizes => throughput::sizes(lab).await,
             Self::Bookkeeping => admin::bookkeeping(lab).await,
             Self::Admin => {
