@@ -12,7 +12,7 @@ mod readiness;
 mod service;
 mod trace;
 
-pub use self::auth::AuthOptions;
+pub use self::auth::{AuthOptions, BadPath, client_address, request_values};
 pub use self::body::MAX_MESSAGE_BYTES;
 pub use self::headers::{HeaderNames, HeaderSet, HeaderWriter, Headers};
 pub use self::readiness::Readiness;

@@ -11,6 +11,7 @@ use hyper::header::{HeaderName, HeaderValue};
 use hyper::{HeaderMap, Response, StatusCode};
 use ipnet::IpNet;
 
+pub use self::path::BadPath;
 use crate::engine::rules::{Entry, addresses};
 
 static METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
@@ -38,7 +39,7 @@ pub(super) enum BadRequest {
     #[error("the header {0} may be given only once")]
     Repeated(HeaderName),
     #[error(transparent)]
-    Path(#[from] path::BadPath),
+    Path(#[from] BadPath),
 }
 
 impl AuthOptions {
@@ -54,18 +55,8 @@ impl AuthOptions {
     pub(super) fn entries(&self, headers: &HeaderMap) -> Result<Vec<Entry>, BadRequest> {
         let uri = only(headers, &URI)?.ok_or(BadRequest::Missing("X-Forwarded-Uri"))?;
         let address = self.client_address(headers)?;
-        let (text, mut network) = (address.to_string(), String::with_capacity(24));
-        match address {
-            IpAddr::V4(_) => network.extend([&text, "/32"]),
-            IpAddr::V6(_) => network = IpNet::new_assert(address, 64).trunc().to_string(),
-        }
-        let values = [
-            only(headers, &METHOD)?.map(<[u8]>::to_ascii_uppercase),
-            only(headers, &HOST)?.map(host),
-            Some(path::normalised(uri)?),
-            Some(text.into()),
-            Some(network.into()),
-        ];
+        let (method, host) = (only(headers, &METHOD)?, only(headers, &HOST)?);
+        let values = request_values(method, host, Some(uri), Some(address))?;
         let mut entries = Vec::with_capacity(values.len() + self.entries.len());
         for (key, value) in Self::KEYS.into_iter().zip(values) {
             entries.extend(value.map(|value| Entry::new(key, value)));
@@ -78,19 +69,59 @@ impl AuthOptions {
         Ok(entries)
     }
 
-    /// A request that lacks the trusted hops did not come through them, so as in Envoy its client
-    /// is the proxy's peer.
     fn client_address(&self, headers: &HeaderMap) -> Result<IpAddr, BadRequest> {
-        let lines = headers.get_all(&FOR).into_iter().rev();
-        let mut hops = lines.flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b','));
-        let peer = hops.next().ok_or(BadRequest::Missing("X-Forwarded-For"))?;
-        let behind = self
-            .trusted_hops
-            .checked_sub(1)
-            .and_then(|skipped| hops.nth(skipped));
-        let address = behind.and_then(addresses).or_else(|| addresses(peer));
-        Ok(address.ok_or(BadRequest::NoAddress)?.addr())
+        let lines = headers.get_all(&FOR).into_iter().map(HeaderValue::as_bytes);
+        client_address(lines, self.trusted_hops).ok_or_else(|| match headers.contains_key(&FOR) {
+            true => BadRequest::NoAddress,
+            false => BadRequest::Missing("X-Forwarded-For"),
+        })
     }
+}
+
+/// The values of [`AuthOptions::KEYS`], each in its one spelling.
+pub fn request_values(
+    method: Option<&[u8]>,
+    authority: Option<&[u8]>,
+    uri: Option<&[u8]>,
+    address: Option<IpAddr>,
+) -> Result<[Option<Vec<u8>>; 5], BadPath> {
+    let spelled = |address: IpAddr| {
+        let text = address.to_string();
+        let network = match address {
+            IpAddr::V4(_) => [&text, "/32"].concat(),
+            IpAddr::V6(_) => IpNet::new_assert(address, 64).trunc().to_string(),
+        };
+        (text.into_bytes(), network.into_bytes())
+    };
+    let (address, network) = address.map(spelled).unzip();
+    Ok([
+        method.map(<[u8]>::to_ascii_uppercase),
+        authority.map(host),
+        uri.map(path::normalised).transpose()?,
+        address,
+        network,
+    ])
+}
+
+/// The client among the lines of `X-Forwarded-For`, which end in the proxy's peer. A request that
+/// lacks the trusted hops did not come through them, so as in Envoy its client is that peer.
+pub fn client_address<'a>(
+    lines: impl DoubleEndedIterator<Item = &'a [u8]>,
+    trusted_hops: usize,
+) -> Option<IpAddr> {
+    let mut hops = lines
+        .rev()
+        .flat_map(|line| line.rsplit(|&byte| byte == b','));
+    let peer = hops.next()?;
+    let behind = trusted_hops
+        .checked_sub(1)
+        .and_then(|skipped| hops.nth(skipped));
+    Some(
+        behind
+            .and_then(addresses)
+            .or_else(|| addresses(peer))?
+            .addr(),
+    )
 }
 
 fn only<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Result<Option<&'a [u8]>, BadRequest> {

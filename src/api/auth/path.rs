@@ -1,7 +1,7 @@
 //! One spelling for each path: that which Envoy gives it under `deploy/envoy/envoy.yaml`.
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub(in crate::api) enum BadPath {
+pub enum BadPath {
     #[error("the path must start with /")]
     Relative,
     /// Servers disagree on what these mean, so no spelling would be right for all of them.
