@@ -8,8 +8,10 @@ pub mod csv;
 pub mod files;
 mod pacing;
 pub mod postgres;
+mod rule_test;
 pub mod yaml;
 
 pub use background::{give_way_to_decisions, in_background};
 pub use catalog::{BadStart, Catalog, LoadedRules, RuleKey, SourceHandle, SourceStatus};
 pub use change::Change;
+pub use rule_test::{RuleTest, TestStep};

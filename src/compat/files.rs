@@ -9,12 +9,15 @@ use serde_saphyr::Spanned;
 use super::tree::{NodeSpec, TreeOptions, TreeSpec};
 use crate::engine::callers::CallerSpec;
 use crate::engine::rules::{Origin, RuleSpec};
-use crate::source::LoadedRules;
 use crate::source::yaml::{self, FileError, FileFormat, NO_DOMAIN, RuleFiles};
+use crate::source::{LoadedRules, TestStep};
 
 /// Where the fields of envoyproxy/ratelimit's format go. That service ignores one that is misplaced.
 const PLACES: [(&[&str], &str); 4] = [
-    (&["rules", "callers", "domain"], "at the top of the file"),
+    (
+        &["rules", "callers", "tests", "domain"],
+        "at the top of the file",
+    ),
     (
         &["unit", "requests_per_unit", "unlimited", "name", "replaces"],
         "directly under `rate_limit`",
@@ -50,6 +53,7 @@ struct Document {
     domain: Option<String>,
     rules: Option<Vec<Spanned<RuleSpec>>>,
     callers: Option<Vec<Spanned<CallerSpec>>>,
+    tests: Option<Vec<Spanned<TestStep>>>,
     #[serde(default, deserialize_with = "stated_descriptors")]
     descriptors: Option<Vec<NodeSpec>>,
 }
@@ -84,11 +88,13 @@ impl EitherFormat {
             domain,
             rules,
             callers,
+            tests,
             descriptors,
         } in yaml::documents(path, bytes, misplaced)?
         {
-            let has_ours = rules.is_some() || callers.is_some();
+            let has_ours = rules.is_some() || callers.is_some() || tests.is_some();
             yaml::add_callers(&mut all, path, domain.as_deref(), callers)?;
+            yaml::add_tests(&mut all, path, domain.as_deref(), tests);
             let domain_alone = self.as_ratelimit && !has_ours;
             match descriptors.or(domain_alone.then(Vec::new)) {
                 Some(descriptors) => all.matchers.push(Arc::new(TreeSpec {

@@ -14,6 +14,7 @@ use tokio::sync::{Notify, SetOnce};
 use super::callers::LiveCallers;
 use super::in_background;
 use super::pacing::Pacing;
+use super::rule_test::RuleTest;
 use crate::engine::callers::CallerSpec;
 use crate::engine::rules::{Definition, MatcherSpec, Origin, RuleError, RuleSet};
 
@@ -63,6 +64,8 @@ pub struct LoadedRules {
     pub matchers: Vec<Arc<dyn MatcherSpec>>,
     /// Those of files, which are all valid. A list for each document.
     pub callers: Vec<Arc<[CallerSpec]>>,
+    /// Those of files. Only `rules validate` runs them.
+    pub tests: Vec<Arc<RuleTest>>,
     /// The domains that files name at their top, with rules or without.
     pub domains: Vec<String>,
     pub unreadable: Vec<String>,
@@ -81,6 +84,7 @@ impl<'a> FromIterator<&'a LoadedRules> for LoadedRules {
             all.definitions.extend_from_slice(&part.definitions);
             all.matchers.extend_from_slice(&part.matchers);
             all.callers.extend_from_slice(&part.callers);
+            all.tests.extend_from_slice(&part.tests);
             all.domains.extend_from_slice(&part.domains);
             all.unreadable.extend_from_slice(&part.unreadable);
             all.last_good.extend_from_slice(&part.last_good);

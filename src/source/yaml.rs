@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_saphyr::{Error, FlowMap, MessageFormatter, Spanned, UserMessageFormatter};
 
-use super::LoadedRules;
+use super::{LoadedRules, RuleTest, TestStep};
 use crate::engine::callers::CallerSpec;
 use crate::engine::rules::{DEFAULT_DOMAIN, Definition, Origin, QUOTE_A_NEGATION, RuleSpec};
 
@@ -52,7 +52,7 @@ pub(super) fn is_hidden(path: &Path) -> bool {
     name.as_encoded_bytes().starts_with(b".")
 }
 
-/// Files that hold a list of `rules`, of `callers`, or both.
+/// Files that hold lists of `rules`, `callers` and `tests`.
 pub struct RuleFiles;
 
 impl FileFormat for RuleFiles {
@@ -67,12 +67,14 @@ impl FileFormat for RuleFiles {
             domain,
             rules,
             callers,
+            tests,
         } in documents(path, bytes, |_, _| None)?
         {
-            if rules.is_none() && callers.is_none() {
+            if rules.is_none() && callers.is_none() && tests.is_none() {
                 return Err(FileError::no_rules(path));
             }
             add_callers(&mut all, path, domain.as_deref(), callers)?;
+            add_tests(&mut all, path, domain.as_deref(), tests);
             if let Some(rules) = rules {
                 add_rules(&mut all, path, domain, rules);
             }
@@ -115,6 +117,7 @@ struct Document {
     domain: Option<String>,
     rules: Option<Vec<Spanned<RuleSpec>>>,
     callers: Option<Vec<Spanned<CallerSpec>>>,
+    tests: Option<Vec<Spanned<TestStep>>>,
 }
 
 /// Refuses a blank `domain`, as a template may leave. It would otherwise move the file's rules to
@@ -177,6 +180,17 @@ pub fn add_callers(
     all.callers
         .push(callers.into_iter().map(read).collect::<Result<_, _>>()?);
     Ok(())
+}
+
+/// Adds one document's `tests`, under the `domain` at its top.
+pub fn add_tests(
+    all: &mut LoadedRules,
+    path: &Arc<Path>,
+    domain: Option<&str>,
+    tests: Option<Vec<Spanned<TestStep>>>,
+) {
+    let read = |first| Arc::new(RuleTest::new(path, domain, first));
+    all.tests.extend(tests.into_iter().flatten().map(read));
 }
 
 /// A file that holds these rules, one to a line.
@@ -300,11 +314,11 @@ fn unknown_field(field: &str, expected: &[&str]) -> String {
     }
     let hint = match synonym.map(|(_, ours)| ours).or(nearest) {
         _ if field.contains(['=', '~']) => "put the terms of `match` in brackets".to_owned(),
-        _ if matches!(field, "rules" | "callers") => {
+        _ if matches!(field, "rules" | "callers" | "tests") => {
             "it belongs at the top of the file, not in a rule".to_owned()
         }
         Some(meant) => format!("did you mean `{meant}`?"),
-        None if expected.contains(&"rules") => {
+        None if expected.contains(&"callers") => {
             let lists = expected.iter().filter(|field| **field != "domain");
             let lists: Vec<_> = lists.map(|list| format!("`{list}`")).collect();
             format!(
