@@ -14,5 +14,5 @@ pub use self::bound::CallBound;
 pub use self::call::{BadCall, Call};
 pub use self::decision::{Balance, DecidedBy, Decision, Verdict};
 pub use self::plan::Plan;
-pub use self::policy::{Policy, parse_limit};
+pub use self::policy::{DEFAULT_LIMIT, Policy, parse_limit};
 pub use self::rules::Descriptor;

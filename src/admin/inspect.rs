@@ -15,7 +15,7 @@ use super::operations::Operations;
 use super::words::{balance_in_words, in_utc};
 use crate::engine::bucket::{Micros, Role, Wait};
 use crate::engine::callers::Callers;
-use crate::engine::rules::{DEFAULT_DOMAIN, Effect, Entry, Mode, PerValue, RuleSpec};
+use crate::engine::rules::{DEFAULT_DOMAIN, Effect, Entry, Mode, PerValue, RuleSet, RuleSpec};
 use crate::engine::{Call, Descriptor, Verdict};
 use crate::limiter::Limiter;
 use crate::stats::printable;
@@ -85,7 +85,7 @@ impl Question {
         self.call(limiter).map(|call| call.at_no_cost())
     }
 
-    fn as_sent(&self) -> Result<Call> {
+    pub fn as_sent(&self) -> Result<Call> {
         let entry = |text: &String| {
             let (key, value) = text
                 .split_once('=')
@@ -117,15 +117,29 @@ impl Question {
 impl Operations {
     pub(super) async fn explain(&self, question: Question) -> Result<Explanation> {
         let (limiter, rules) = (&self.replica()?.limiter, self.snapshot().await?);
-        let (call, callers) = (question.call(limiter)?, self.live_callers()?);
-        let look = call.at_no_cost();
-        let decision = limiter.dry_run(&rules, &call).await?;
-        let balances = limiter.dry_run(&rules, &look).await?;
+        question
+            .explain(limiter, &rules, &self.live_callers()?)
+            .await
+    }
+}
 
-        let written = WrittenRules::new(&rules);
+impl Question {
+    pub async fn explain(
+        &self,
+        limiter: &Limiter,
+        rules: &RuleSet,
+        callers: &Callers,
+    ) -> Result<Explanation> {
+        let mut call = self.as_sent()?;
+        callers.look_up(&mut call, Timestamp::now);
+        let look = call.at_no_cost();
+        let decision = limiter.dry_run(rules, &call).await?;
+        let balances = limiter.dry_run(rules, &look).await?;
+
+        let written = WrittenRules::new(rules);
         let verdicts = decision.verdicts.iter().zip(&balances.verdicts);
         let limits =
-            verdicts.map(|(verdict, look)| applying(verdict, look, &call, &callers, &written));
+            verdicts.map(|(verdict, look)| applying(verdict, look, &call, callers, &written));
         let found = rules.applying(call.domain(), &call.descriptors()[0].entries);
         let cost_rules = found
             .iter()
@@ -143,10 +157,10 @@ impl Operations {
         Ok(Explanation {
             allowed: decision.allowed,
             degraded: decision.degraded,
-            lookups: lookups(&call, &callers),
+            lookups: lookups(&call, callers),
             applying: limits.chain(costs).collect(),
             misses: misses(
-                &rules,
+                rules,
                 call.domain(),
                 &call.descriptors()[0],
                 Timestamp::now(),

@@ -138,6 +138,24 @@ impl Call {
         &self.descriptors
     }
 
+    /// Makes it a new call of one descriptor, in the same domain and the same memory. `set` is
+    /// given stale entries to overwrite.
+    pub fn reuse(&mut self, set: impl FnOnce(&mut Vec<Entry>)) {
+        let mut entries = self
+            .descriptors
+            .pop()
+            .map(|old| old.entries)
+            .unwrap_or_default();
+        set(&mut entries);
+        entries.truncate(MAX_ENTRIES);
+        self.descriptors.clear();
+        self.descriptors.push(Descriptor {
+            entries,
+            ..Descriptor::default()
+        });
+        (self.by_route_and_key, self.budget_left) = (false, None);
+    }
+
     /// The same call at no cost, which tells the balances.
     pub fn at_no_cost(&self) -> Self {
         let mut call = self.clone();

@@ -3,6 +3,9 @@
 use crate::engine::bucket::{Algorithm, LeaseLength, Period};
 use crate::engine::rules::{Effect, FailurePolicy, Rule};
 
+/// What `--default-limit` is unless it is set.
+pub const DEFAULT_LIMIT: &str = "100/1s,burst=1000";
+
 pub struct Policy {
     pub(super) on_failure: FailurePolicy,
     /// For the rules that state none.

@@ -33,8 +33,13 @@ impl Aligner {
         })
     }
 
+    /// The keys of the entries that it reads.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.zone.key().into_iter().chain(self.anchor.key())
+    }
+
     pub(super) fn reads_entries(&self) -> bool {
-        matches!(self.zone, Source::Entry(_)) || matches!(self.anchor, Source::Entry(_))
+        self.keys().next().is_some()
     }
 
     /// Also says whether an entry was missing or unreadable. Its field then counts as left out.
@@ -66,6 +71,13 @@ impl<T: Copy + FromStr<Err: ToString>> Source<T> {
                 Ok(value) => Ok(Self::Stated(Some(value))),
                 Err(error) => Err(bad(error.to_string() + ", or $KEY to take it from an entry")),
             },
+        }
+    }
+
+    fn key(&self) -> Option<&str> {
+        match self {
+            Self::Stated(_) => None,
+            Self::Entry(key) => Some(key),
         }
     }
 

@@ -209,6 +209,13 @@ impl Rule {
         self.written().map(|written| &*written.per)
     }
 
+    /// The keys of the entries that a written rule reads, some of them more than once.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        let per = self.per().unwrap_or_default().iter().map(PerKey::key);
+        let aligning = self.aligner.iter().flat_map(|aligner| aligner.keys());
+        self.terms().map(Term::key).chain(per).chain(aligning)
+    }
+
     /// Where it was written, unless it is built in.
     pub fn origin(&self) -> Option<&Origin> {
         self.definition().map(|definition| &definition.origin)

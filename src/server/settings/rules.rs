@@ -8,8 +8,8 @@ use clap::{Args, ValueEnum};
 
 use super::values::{ParseError, Secret, positive_duration};
 use crate::compat::tree::TreeOptions;
-use crate::engine::parse_limit;
 use crate::engine::rules::Effect;
+use crate::engine::{DEFAULT_LIMIT, parse_limit};
 use crate::source::postgres::Database;
 
 #[derive(Args, Clone, Debug)]
@@ -29,7 +29,7 @@ pub struct RuleSettings {
 
     /// For route/key calls that no rule matches; `off` allows them
     #[arg(long, env = "RATEGATE_DEFAULT_LIMIT", value_name = "LIMIT")]
-    #[arg(default_value = "100/1s,burst=1000", value_parser = default_limit)]
+    #[arg(default_value = DEFAULT_LIMIT, value_parser = default_limit)]
     pub default_limit: DefaultLimit,
 
     /// For a route/key call with an empty key
