@@ -12,6 +12,7 @@ mod files;
 mod import;
 mod output;
 mod page;
+mod replay;
 mod rules;
 mod set;
 mod status;
@@ -70,6 +71,7 @@ Example:
     Top(Box<status::Top>),
     Unmatched(Box<status::Unmatched>),
     Status(Box<status::ShowStatus>),
+    Replay(Box<replay::Replay>),
     /// List, edit, validate and roll back rules
     #[command(subcommand)]
     Rules(Box<rules::Command>),
@@ -144,6 +146,7 @@ async fn operate(command: Command, matches: &ArgMatches) -> anyhow::Result<bool>
         Command::Grant(grant) => grant.run().await?,
         Command::Top(top) => top.run().await?,
         Command::Unmatched(unmatched) => unmatched.run().await?,
+        Command::Replay(replay) => replay.run()?,
         Command::Migrate(settings) => {
             let database = settings
                 .read()?

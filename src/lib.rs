@@ -19,6 +19,9 @@ pub mod server;
 #[cfg(feature = "service")]
 #[doc(hidden)]
 pub mod compat;
+#[cfg(feature = "service")]
+#[doc(hidden)]
+pub mod offline;
 
 #[cfg(feature = "service")]
 #[doc(hidden)]

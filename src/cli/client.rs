@@ -29,7 +29,7 @@ const BULK_TIMEOUT: Duration = Duration::from_secs(3600);
 pub struct ToService {
     /// Print the admin API's JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
     /// The service's admin port: HOST:PORT, https://HOST:PORT or unix:PATH
     #[arg(
         long,

@@ -1,6 +1,7 @@
 //! `rategate explain`, `reset` and `grant`.
 
 use std::io;
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use hyper::Method;
@@ -8,7 +9,8 @@ use hyper::Method;
 use super::client::{Request, ToService};
 use super::costs::Costs;
 use super::edit::Author;
-use super::output::{note, say, seconds, table};
+use super::files;
+use super::output::{note, print_json, say, seconds, table};
 use crate::admin::{self, Explanation, Granted, Question, Refilled, in_utc};
 
 const NO_REDIS: &str = "This service has no Redis, so other replicas keep their own buckets.";
@@ -53,12 +55,16 @@ It charges nothing.
 
 Examples:
   rategate explain orders alice --attr plan=pro
-  rategate explain --domain edge route=api user=alice      a descriptor of Envoy's")]
+  rategate explain --domain edge route=api user=alice      a descriptor of Envoy's
+  rategate explain orders alice --rules rules.yaml         with no server")]
 pub struct Explain {
     #[command(flatten)]
     call: Call,
     #[command(flatten)]
     costs: Costs,
+    /// Ask no server: use the rules and callers of this file or folder, with full buckets
+    #[arg(long, value_name = "PATH")]
+    rules: Option<PathBuf>,
     #[command(flatten)]
     to: ToService,
 }
@@ -71,6 +77,14 @@ impl Explain {
             costs,
             ..self.call.question()?
         };
+        if let Some(path) = &self.rules {
+            let explanation = files::sandbox(path)?.explain(&question).await?;
+            match self.to.json {
+                true => print_json(&explanation)?,
+                false => print_explanation(&explanation)?,
+            }
+            return Ok(explanation.allowed);
+        }
         let request = Request::new(Method::POST, "explain", &[]).body(&question)?;
         Ok(self
             .to

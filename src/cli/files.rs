@@ -11,12 +11,13 @@ use crate::admin::warning_for;
 use crate::compat::EitherFormat;
 use crate::compat::tree::{Converted, Tree};
 use crate::engine::rules::{RuleError, RuleSet, RuleSpec};
+use crate::offline::{Sandbox, run_tests};
 use crate::server::FormatSettings;
 use crate::source::files::Files;
 use crate::source::yaml;
 use crate::source::{BadStart, LoadedRules};
 
-/// Check rule files, ours or envoyproxy/ratelimit's, with no server; exits 1 if any is invalid
+/// Check rule files, ours or envoyproxy/ratelimit's, and run their tests, with no server; exits 1 on a fault
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  rategate rules validate rules.yaml\n  rategate rules validate config/ --strict"
@@ -44,13 +45,26 @@ impl Validate {
             options: self.format.options(),
             as_ratelimit: self.as_ratelimit,
         };
-        let (count, errors, warnings) = match read(&self.paths, format) {
-            Ok(rules) => (rules.count(), problems(&rules), warnings(&rules)),
-            Err(BadStart(errors)) => (0, errors, Vec::new()),
+        let (count, tests, errors, warnings) = match read_files(&self.paths, format) {
+            Ok(files) => {
+                let tests = files.tests.clone();
+                let mut sandbox = Sandbox::new(files, Timestamp::now());
+                let rules = sandbox.rules();
+                let (count, mut errors, warnings) =
+                    (rules.count(), problems(rules), warnings(rules));
+                // Without an invalid rule, tests would fail for reasons that only hide it.
+                if errors.is_empty() {
+                    errors = run_tests(&tests, &mut sandbox);
+                }
+                (count, tests.len(), errors, warnings)
+            }
+            Err(BadStart(errors)) => (0, 0, errors, Vec::new()),
         };
         let passes = errors.is_empty() && (warnings.is_empty() || !self.strict);
         if self.json {
-            say(serde_json::json!({"rules": count, "errors": errors, "warnings": warnings}))?;
+            say(
+                serde_json::json!({"rules": count, "tests": tests, "errors": errors, "warnings": warnings}),
+            )?;
             return Ok(passes);
         }
         errors
@@ -60,8 +74,12 @@ impl Validate {
             .iter()
             .for_each(|warning| note(format_args!("warning: {warning}")));
         if errors.is_empty() {
+            let passed = match tests {
+                0 => String::new(),
+                _ => format!(", {} passed", counted(tests, "test")),
+            };
             say(format_args!(
-                "Valid: {}, {}.",
+                "Valid: {}, {}{passed}.",
                 counted(count, "active rule"),
                 counted(warnings.len(), "warning")
             ))?;
@@ -141,10 +159,10 @@ pub fn read_for_postgres(path: &Path) -> Result<LoadedRules> {
         "Postgres holds only our own rules; `rategate rules convert` turns `descriptors` into them"
     );
     let callers = files.callers.iter().map(|callers| callers.len()).sum();
+    // Taken for "no rules", files that state none would have --prune delete every rule.
+    let states_rules = !files.definitions.is_empty() || !files.domains.is_empty();
     if callers > 0 {
         let advice = "`rategate callers import` and `set` write callers to Postgres";
-        // Taken for "no rules", such files would have --prune delete every rule.
-        let states_rules = !files.definitions.is_empty() || !files.domains.is_empty();
         ensure!(
             states_rules,
             "{} holds only callers; {advice}",
@@ -155,7 +173,23 @@ pub fn read_for_postgres(path: &Path) -> Result<LoadedRules> {
             "warning: left out: {callers} under `callers:`; {advice}"
         ));
     }
+    ensure!(
+        states_rules,
+        "{} has no `rules`; write `rules: []` to mean that",
+        path.display()
+    );
     Ok(files)
+}
+
+/// A file or folder, whose rules must all be valid, ready to decide calls.
+pub fn sandbox(path: &Path) -> Result<Sandbox> {
+    let sandbox = Sandbox::new(
+        read_files(&[path], EitherFormat::default())?,
+        Timestamp::now(),
+    );
+    let problems = problems(sandbox.rules());
+    ensure!(problems.is_empty(), BadStart(problems));
+    Ok(sandbox)
 }
 
 /// Finds the invalid rules again after a refused `apply`, to name their files and lines, which the

@@ -34,6 +34,10 @@ pub fn raw(bytes: impl AsRef<[u8]>) -> io::Result<()> {
     io::stdout().write_all(bytes.as_ref())
 }
 
+pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
+    raw(serde_json::to_string(value)? + "\n")
+}
+
 /// Aligns the columns, under `titles` unless they are all empty.
 pub fn table<const N: usize>(
     titles: [&str; N],
