@@ -25,6 +25,23 @@ static_resources:
           merge_slashes: true
           path_with_escaped_slashes_action: REJECT_REQUEST
 
+          # For `rategate replay`. Envoy's default format lacks the route, the user and the device.
+          access_log:
+          - name: envoy.access_loggers.stdout
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.access_loggers.stream.v3.StdoutAccessLog
+              log_format:
+                json_format:
+                  time: "%START_TIME%"
+                  method: "%REQ(:METHOD)%"
+                  path: "%PATH(NQ:PATH)%"
+                  route: "%ROUTE_NAME%"
+                  remote_address: "%DOWNSTREAM_REMOTE_ADDRESS_WITHOUT_PORT%"
+                  user: "%REQ(X-USER-ID)%"
+                  device: "%REQ(X-DEVICE-ID)%"
+                  status: "%RESPONSE_CODE%"
+                  upstream_host: "%UPSTREAM_HOST%"
+
           route_config:
             virtual_hosts:
             - name: app

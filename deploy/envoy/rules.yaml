@@ -40,3 +40,28 @@ rules:
     match: [device]
     rate: 100
     period: 10m
+
+# `rategate rules validate` runs these; see docs/trying-rules.md.
+tests:
+  - name: the sixth login is denied, however it is spelled
+    call: [path=/login, masked_remote_address=192.0.2.1/32]
+    rules: [address, login]
+    allowed: 5
+    denied_by: login
+    then:
+      - {call: [path=/LOGIN;x, masked_remote_address=192.0.2.1/32], denied_by: login}
+      - {after: 3m, allowed: 1, denied_by: login}
+      - {call: [path=/login, masked_remote_address=192.0.2.2/32], allowed: 5}
+  - name: a caller without a user gets the low limit
+    call: [path=/api/orders, masked_remote_address=192.0.2.1/32]
+    allowed: 60
+    denied_by: api-anonymous
+  - name: a user gets more, but no more than the address may send
+    call: [path=/api/orders, masked_remote_address=192.0.2.1/32, user=ann]
+    rules: [api-total, address, api-user]
+    allowed: 600
+    denied_by: address
+  - name: a device is limited on every page
+    call: [path=/, masked_remote_address=192.0.2.1/32, device=phone]
+    allowed: 100
+    denied_by: device
