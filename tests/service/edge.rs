@@ -3,6 +3,7 @@
 mod answers;
 mod away;
 mod envoy_only;
+mod replay;
 mod ways_round;
 
 use std::fs;

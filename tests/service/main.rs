@@ -52,5 +52,6 @@ mod spring;
 mod stores;
 mod tls;
 mod traces;
+mod trying_rules;
 mod upgrade;
 mod usage;
