@@ -122,6 +122,8 @@ pub enum Suite {
     Bookkeeping,
     /// `apply`, and the console's requests, with 100,000 rules in Postgres; import and export of as many callers
     Admin,
+    /// `rategate replay` of two million lines in each format
+    Replay,
     /// All of the above
     All,
 }

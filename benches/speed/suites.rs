@@ -11,6 +11,7 @@ mod layer;
 mod overload;
 mod production;
 mod proxy;
+mod replay;
 mod rules;
 mod spring;
 mod throughput;
@@ -49,6 +50,7 @@ impl Suite {
             Self::Fleet => fleet::fleet(lab).await,
             Self::Sizes => throughput::sizes(lab).await,
             Self::Bookkeeping => admin::bookkeeping(lab).await,
+            Self::Replay => replay::replay(lab).await,
             Self::Admin => {
                 admin::many_rules(lab).await?;
                 admin::many_callers(lab).await
