@@ -131,6 +131,8 @@ impl<'a> AccessLog<'a> {
             Err(BadLine::TooLong)
         } else if line.is_empty() {
             return Ok(Some(None));
+        } else if memchr::memchr(b'\r', line).is_some() {
+            Err(BadLine::CarriageReturn)
         } else {
             self.parser.parse(line)
         };

@@ -26,6 +26,8 @@ pub enum BadLine {
     Json(#[from] serde_json::Error),
     #[error("which is longer than 128 KiB")]
     TooLong,
+    #[error("which has a carriage return that no line feed follows")]
+    CarriageReturn,
     #[error("which has no time (name its field with --field time=NAME)")]
     NoTime,
     #[error(

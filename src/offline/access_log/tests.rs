@@ -88,6 +88,7 @@ fn bad_lines_are_counted_and_the_rest_is_read() {
         &"x".repeat(10 * MAX_LINE_BYTES),
         &ENVOY[..ENVOY.len() - 20],
         &ENVOY.replace("2027", "1969"),
+        &format!("{NGINX}\r{NGINX}"),
         r#"{"path":"/"}"#,
         r#"{"time":"2027-01-08T14:03:00Z","message":"started"}"#,
         &ENVOY.replace("200", "400").replace("10.1.1.1:80", "-"),
@@ -104,7 +105,7 @@ fn bad_lines_are_counted_and_the_rest_is_read() {
             counts.unreadable,
             counts.refused
         ),
-        (2, 13, 6, 4)
+        (2, 14, 7, 4)
     );
     let first = counts.first_unreadable.unwrap();
     assert!(
