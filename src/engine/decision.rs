@@ -5,7 +5,8 @@ use std::cmp::Reverse;
 use jiff::Timestamp;
 
 use crate::engine::bucket::{BucketId, HoldEvent, Micros, Outcome, Role, Wait};
-use crate::engine::rules::{Effect, Rule};
+use crate::engine::call::Call;
+use crate::engine::rules::{Effect, Entry, Rule};
 
 #[derive(Debug)]
 pub struct Decision<'a> {
@@ -100,6 +101,29 @@ impl Verdict<'_> {
         self.wait() == Wait::None
     }
 
+    /// Whether a rule in shadow mode would have denied the call.
+    pub fn is_shadow_denial(&self) -> bool {
+        self.rule.is_shadow() && !self.passes()
+    }
+
+    /// The entries among which its rule finds the values that it counts by.
+    pub fn counted_entries<'c>(&self, call: &'c Call) -> &'c [Entry] {
+        match call.route_and_key_entries() {
+            Some(route_and_key) if self.rule.is_default_limit() => route_and_key,
+            _ => self.rule.entries_of(&call.descriptors[self.descriptor]),
+        }
+    }
+
+    /// How many tokens are in use beyond `ratio` of the bucket.
+    pub fn tokens_past(&self, ratio: f64) -> u64 {
+        let (Effect::Limit(limit), Some(outcome)) = (&self.effect, self.outcome()) else {
+            return 0;
+        };
+        let threshold = (limit.capacity() as f64 * ratio) as u64;
+        let used = limit.capacity().saturating_sub(outcome.remaining);
+        used.saturating_sub(threshold)
+    }
+
     pub fn outcome(&self) -> Option<&Outcome> {
         match &self.decided_by {
             DecidedBy::Bucket(outcome) => Some(outcome),
@@ -160,16 +184,10 @@ impl<'a> Decision<'a> {
     /// The part of an allowed cost that fell past `ratio` of the bucket. At a ratio of 0.8, a cost
     /// of 5 that takes a bucket of 100 from 78 to 83 counts 3.
     pub fn cost_near_limit(&self, verdict: &Verdict, ratio: f64) -> u64 {
-        let (true, Effect::Limit(limit), Some(outcome)) = (
-            self.allowed && !verdict.refund && !verdict.settles,
-            &verdict.effect,
-            verdict.outcome(),
-        ) else {
-            return 0;
-        };
-        let threshold = (limit.capacity() as f64 * ratio) as u64;
-        let used = limit.capacity() - outcome.remaining;
-        used.saturating_sub(threshold).min(verdict.cost)
+        match self.allowed && !verdict.refund && !verdict.settles {
+            true => verdict.tokens_past(ratio).min(verdict.cost),
+            false => 0,
+        }
     }
 
     pub fn verdicts_of(&self, descriptor: usize) -> &[Verdict<'a>] {

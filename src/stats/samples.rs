@@ -116,12 +116,7 @@ impl Samples {
         let Some(weight) = self.sample(seen, self.callers.len()) else {
             return;
         };
-        let entries = match call.route_and_key_entries() {
-            Some(route_and_key) if verdict.rule.is_default_limit() => route_and_key,
-            _ => verdict
-                .rule
-                .entries_of(&call.descriptors[verdict.descriptor]),
-        };
+        let entries = verdict.counted_entries(call);
         let mut caller = String::with_capacity(32);
         let values = verdict.rule.per_values(entries);
         push_entries(&mut caller, ' ', values.map(|per| (per.label, per.value)));
