@@ -47,12 +47,16 @@ impl Api {
             if let Some(set) = &self.envoy.request_headers {
                 add_headers(&mut request_headers, set, decision);
             }
+            let mut dynamic_metadata = metadata::of(decision, echo);
+            if self.envoy.names_rules {
+                metadata::name_rules(&mut dynamic_metadata, decision, self.envoy.shadow_mode);
+            }
             RateLimitResponse {
                 overall_code: code(decision.allowed || self.envoy.shadow_mode),
                 statuses,
                 response_headers_to_add: headers,
                 request_headers_to_add: request_headers,
-                dynamic_metadata: metadata::of(decision, echo),
+                dynamic_metadata,
             }
         };
         self.answer(call(request), envelope, response).await

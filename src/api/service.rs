@@ -37,6 +37,8 @@ pub struct EnvoyOptions {
     pub shadow_mode: bool,
     /// Echo the call, and the metadata of the limits that it passed.
     pub metadata: bool,
+    /// Name the rule that denied, and the shadow rule that would have, in the dynamic metadata.
+    pub names_rules: bool,
 }
 
 /// What a call's HTTP headers say, and the memory that its message holds.

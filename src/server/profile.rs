@@ -21,6 +21,8 @@ pub(super) struct Profile {
     pub traces: Option<TraceSettings>,
     /// Whether a limit that a caller brings counts in a domain that has no rules.
     pub limits_unknown_domains: bool,
+    /// Whether Envoy's dynamic metadata names the rules that deny.
+    pub names_rules_to_envoy: bool,
     /// The ports open only once the rules have loaded and Redis has been reached. That is for
     /// platforms without probes, where an open port has to mean that calls can be decided.
     pub opens_when_ready: bool,
@@ -72,6 +74,7 @@ impl Profile {
                 collector,
                 traces: TraceSettings::from_env()?,
                 limits_unknown_domains: true,
+                names_rules_to_envoy: true,
                 opens_when_ready: false,
                 redis_patience: None,
                 stops_on_hangup: false,
@@ -93,6 +96,7 @@ impl Profile {
                     open_admin_routes: Some(compat::debug_routes(catalog.clone())),
                     traces: drop_in.traces,
                     limits_unknown_domains: false,
+                    names_rules_to_envoy: false,
                     opens_when_ready: !drop_in.start_at_once,
                     redis_patience: Some(drop_in.redis_patience.unwrap_or(Duration::MAX)),
                     stops_on_hangup: true,

@@ -76,7 +76,10 @@ impl Worker {
             limiter: server.limiter()?,
             backend_headers: server.settings.answers.for_backends(),
             header_writer: HeaderWriter::default(),
-            envoy: server.settings.answers.for_envoy(),
+            envoy: server
+                .settings
+                .answers
+                .for_envoy(server.profile.names_rules_to_envoy),
             auth: server.settings.auth.options(),
             tracer: server.traces.as_ref().map(|traces| Tracer(traces.tracer())),
         });

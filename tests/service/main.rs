@@ -16,6 +16,7 @@ mod client;
 mod compression;
 mod deploy;
 mod edge;
+mod envoy_access_log;
 mod envoy_api;
 mod envoy_failover;
 mod envoy_holds;

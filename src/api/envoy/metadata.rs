@@ -62,6 +62,23 @@ pub(super) fn of(decision: &Decision, mut echo: Option<Value>) -> Option<Struct>
     echo.and_then(to_struct)
 }
 
+/// Adds `rule` and `shadow_rule`. They are not made by way of JSON, since a flood pays for each.
+/// With `allows_all` no rule denies, so the one that would have is the shadow rule.
+pub(super) fn name_rules(metadata: &mut Option<Struct>, decision: &Decision, allows_all: bool) {
+    let denying = (!decision.allowed).then(|| decision.tightest()).flatten();
+    let in_shadow = decision.verdicts.iter().find(|v| v.is_shadow_denial());
+    let named = match allows_all {
+        true => [("rule", None), ("shadow_rule", denying.or(in_shadow))],
+        false => [("rule", denying), ("shadow_rule", in_shadow)],
+    };
+    for (key, verdict) in named {
+        if let Some(verdict) = verdict {
+            let fields = &mut metadata.get_or_insert_default().fields;
+            fields.insert(key.to_owned(), verdict.rule.id.name.clone().into());
+        }
+    }
+}
+
 /// Where both have a value for a key, the one in `into` is kept.
 fn merge(into: &mut Map<String, Value>, more: &Map<String, Value>) {
     for (key, value) in more {

@@ -64,7 +64,7 @@ pub struct AnswerSettings {
     #[arg(long, env = "RATEGATE_ENVOY_SHADOW_MODE")]
     pub envoy_shadow_mode: bool,
 
-    /// The share of a bucket past which a call counts as near the limit, in the metrics
+    /// The share of a bucket past which a call counts as near the limit, in metrics and events
     #[arg(long, env = "RATEGATE_NEAR_LIMIT_RATIO", value_name = "SHARE")]
     #[arg(default_value = "0.8", value_parser = share)]
     pub near_limit_ratio: f64,
@@ -75,7 +75,7 @@ impl AnswerSettings {
         self.headers(self.headers)
     }
 
-    pub fn for_envoy(&self) -> EnvoyOptions {
+    pub fn for_envoy(&self, names_rules: bool) -> EnvoyOptions {
         let named = |names| {
             let mut headers = self.headers(HeaderSet::Plain);
             headers.names.plain = names;
@@ -87,6 +87,7 @@ impl AnswerSettings {
             unit_headers: self.envoy_unit_headers,
             shadow_mode: self.envoy_shadow_mode,
             metadata: self.envoy_metadata,
+            names_rules,
         }
     }
 
