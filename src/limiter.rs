@@ -14,6 +14,7 @@ use crate::engine::bucket::{Action, BucketId, Charge, Outcome, Role};
 use crate::engine::rules::{FailurePolicy, RuleSet};
 use crate::engine::{Call, DecidedBy, Decision, Plan, Policy};
 use crate::source::Catalog;
+use crate::stats::events::MarkStore;
 use crate::stats::{Collector, Observer};
 use crate::store::{Access, Answer, AnyStore, MemoryStore, Store};
 
@@ -145,11 +146,7 @@ impl Limiter {
             role: Role::Shadow,
             ..charges.into_iter().find(is_wanted)?
         };
-        self.store
-            .charge(&[grant], Access::Write, None)
-            .await
-            .pop()?
-            .counted()
+        self.charge_alone(grant).await
     }
 
     /// What a call would get now. Nothing is charged or counted.
@@ -199,6 +196,13 @@ impl Limiter {
         };
         let degraded = policy.is_some() || plan.charges.iter().zip(&answers).any(is_deferred);
         Ok(plan.into_decision(degraded, local))
+    }
+}
+
+impl MarkStore for Limiter {
+    async fn charge_alone(&self, charge: Charge) -> Option<Outcome> {
+        let mut answers = self.store.charge(&[charge], Access::Write, None).await;
+        answers.pop()?.counted()
     }
 }
 

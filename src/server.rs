@@ -34,6 +34,7 @@ use crate::compat::{DropIn, xds};
 use crate::net::Listener;
 use crate::source::files::Files;
 use crate::source::postgres;
+use crate::stats::events::Recording;
 use crate::store::redis;
 
 const REDIS_WAIT_PAUSE: Duration = Duration::from_millis(200);
@@ -55,6 +56,7 @@ impl Server {
     async fn serve(self) -> anyhow::Result<()> {
         let mut signals = Signals::new(self.profile.stops_on_hangup)?;
         let monitoring = Monitoring::start(&self)?;
+        let events = self.record_events()?;
         let sources = threads::for_slow_work("sources")?;
         let remote_rules = self.start_sources(&sources)?;
         let catalog = self.shared.catalog.clone();
@@ -87,11 +89,22 @@ impl Server {
         }
         tokio::join!(self.connections.close(), self.probed_connections.close());
         tokio::join!(self.leases.return_all(), membership.leave());
+        if let Some(events) = events {
+            events.flush().await;
+        }
         if let Some(traces) = self.traces {
             traces.flush().await;
         }
         tracing::info!("stopped");
         Ok(())
+    }
+
+    fn record_events(&self) -> anyhow::Result<Option<Recording>> {
+        let Some(events) = self.events.clone() else {
+            return Ok(None);
+        };
+        let sink_thread = threads::for_slow_work("events")?;
+        Ok(Some(events.record(self.limiter()?, &sink_thread)))
     }
 
     /// Says whether any source is reached over the network.

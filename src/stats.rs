@@ -1,7 +1,8 @@
-//! Watches decisions: each rule's counts for Prometheus, and recent traffic for the admin API.
+//! Watches decisions: each rule's counts for Prometheus, recent traffic for the admin API, and events.
 
 mod collector;
 mod counts;
+pub mod events;
 mod observer;
 mod recent;
 mod report;

@@ -124,6 +124,14 @@ fn describe() {
     let counters = [
         ("rategate_calls_total", "Calls, by result"),
         ("rategate_degraded_total", "Calls decided without Redis"),
+        (
+            "rategate_events_total",
+            "Events that were written or dropped, repeats included",
+        ),
+        (
+            "rategate_event_sink_errors_total",
+            "Failed attempts to write or prune events",
+        ),
         ("rategate_holds_total", "Holds, by what happened to them"),
         (
             "rategate_local_decisions_total",

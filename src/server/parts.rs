@@ -11,6 +11,7 @@ use crate::limiter::{Limiter, Shared};
 use crate::net::Connections;
 use crate::source::Catalog;
 use crate::source::postgres::Database;
+use crate::stats::events::Events;
 use crate::stats::{Stats, Traces};
 use crate::store::redis::RedisSettings;
 use crate::store::{AnyStore, Clock, Leases, MemoryStore, RedisStore};
@@ -24,6 +25,7 @@ pub(super) struct Server {
     pub leases: Arc<Leases>,
     pub database: Option<Database>,
     pub admin: Option<AdminAccess>,
+    pub events: Option<Arc<Events>>,
     pub traces: Option<Traces>,
     pub readiness: Readiness,
     /// On the decision ports.
@@ -52,18 +54,25 @@ impl Server {
             near_limit_ratio,
             admin.is_some(),
         ));
-        let shared = Shared {
+        let database = rules.database.read()?;
+        let sink = settings.events.sink(database.as_ref())?;
+        let events = sink.map(|sink| Arc::new(Events::new(sink, near_limit_ratio)));
+        let mut shared = Shared {
             policy,
             catalog,
             memory: MemoryStore::new(buckets.max_local_buckets.get(), Clock::Real).into(),
             collectors: vec![stats.clone(), profile.collector.clone()],
         };
+        shared
+            .collectors
+            .extend(events.clone().map(|events| events as _));
         Ok(Self {
             shared: shared.into(),
             stats,
             redis,
             leases: Arc::default(),
-            database: rules.database.read()?,
+            database,
+            events,
             admin,
             traces: profile.traces.clone().map(Traces::start).transpose()?,
             readiness,

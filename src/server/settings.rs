@@ -4,6 +4,7 @@ mod admin;
 mod answers;
 mod auth;
 mod buckets;
+mod events;
 mod rules;
 mod tls;
 mod values;
@@ -18,6 +19,7 @@ pub use self::admin::{AdminAccess, AdminSettings};
 use self::answers::AnswerSettings;
 use self::auth::AuthSettings;
 use self::buckets::BucketSettings;
+use self::events::EventSettings;
 use self::rules::RuleSettings;
 pub use self::rules::{DatabaseSettings, FormatSettings};
 use self::tls::TlsSettings;
@@ -40,6 +42,8 @@ pub struct Settings {
     pub answers: AnswerSettings,
     #[command(flatten)]
     pub auth: AuthSettings,
+    #[command(flatten)]
+    pub events: EventSettings,
     #[command(flatten)]
     pub format: FormatSettings,
     #[command(flatten)]

@@ -1,4 +1,4 @@
-//! Rules and callers in Postgres.
+//! Rules, callers and events in Postgres.
 //!
 //! Every query runs inside a transaction and prepares no named statement, so that it works through
 //! PgBouncer in transaction mode.
@@ -10,6 +10,7 @@ mod caller_watch;
 mod database;
 mod editor;
 mod error;
+mod events;
 mod history;
 mod hosts;
 mod last_good;
@@ -23,6 +24,7 @@ pub use self::caller_editor::{CallerEditor, Selection};
 pub use self::database::Database;
 pub use self::editor::Editor;
 pub use self::error::DatabaseError;
+pub use self::events::{EventFilter, EventTable};
 pub use self::history::{HistoryFilter, Revision};
 pub use self::row::{Rows, UnreadableRow};
 pub use self::watch::watch;

@@ -20,6 +20,7 @@ mod envoy_access_log;
 mod envoy_api;
 mod envoy_failover;
 mod envoy_holds;
+mod events;
 mod exactness;
 mod families;
 mod faults;

@@ -138,6 +138,12 @@ impl Rategate {
         self.process.wait_until("rategate is ready", ready).await;
     }
 
+    /// Ends it with SIGTERM. The test's clients run meanwhile, so that they can close their connections.
+    pub async fn shut_down(&mut self) {
+        self.process.signal(super::Signal::SIGTERM);
+        assert!(self.process.wait_for_exit().await.success());
+    }
+
     /// Starts it again on the same ports. Kills it first if it still runs.
     pub async fn restart(&mut self) {
         self.process.respawn();

@@ -15,6 +15,14 @@ impl BucketId {
         (self.0 % Self::PARTITIONS as u128) as usize
     }
 
+    /// Another bucket that belongs to this one. Each `purpose` and `number` names its own.
+    pub fn derived(self, purpose: &str, number: u64) -> Self {
+        let parts = [&self.0.to_be_bytes()[..], &number.to_be_bytes()].concat();
+        let digest = blake3::derive_key(purpose, &parts);
+        let (halves, _) = digest.as_chunks();
+        Self(u128::from_be_bytes(halves[0]))
+    }
+
     pub fn in_partition_of(self, other: Self) -> Self {
         Self(self.0 - self.partition() as u128 + other.partition() as u128)
     }
