@@ -10,6 +10,7 @@ mod console;
 mod counts;
 mod edit;
 mod error;
+mod events;
 mod fleet;
 mod grant;
 mod history;
@@ -42,6 +43,7 @@ pub use self::callers::{
 };
 pub use self::change::Change;
 pub use self::edit::{Apply, Edited, Prune, Put, Rollback};
+pub use self::events::{EventSearch, EventView, FoundEvents};
 pub use self::fleet::{Coverage, Fleet, Heartbeat, Keys, Local};
 pub use self::grant::{Grant, Granted};
 pub use self::history::Revisions;

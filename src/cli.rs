@@ -6,6 +6,7 @@ mod check;
 mod client;
 mod costs;
 mod edit;
+mod events;
 mod explain;
 mod fields;
 mod files;
@@ -66,6 +67,7 @@ Example:
     Settle(Box<check::Settle>),
     Usage(Box<check::ShowUsage>),
     Explain(Box<explain::Explain>),
+    Events(Box<events::Events>),
     Reset(Box<explain::Reset>),
     Grant(Box<explain::Grant>),
     Top(Box<status::Top>),
@@ -142,6 +144,7 @@ async fn operate(command: Command, matches: &ArgMatches) -> anyhow::Result<bool>
         Command::Callers(callers) => callers.run(prefers_service(matches)).await?,
         Command::Users(users) => return users.run(),
         Command::Reset(reset) => return reset.run().await,
+        Command::Events(events) => events.run().await?,
         Command::Usage(usage) => usage.run().await?,
         Command::Grant(grant) => grant.run().await?,
         Command::Top(top) => top.run().await?,

@@ -23,6 +23,7 @@ use super::callers::{
 };
 use super::edit::{Apply, EditOptions, Edited, Put, Rollback};
 use super::error::{Error, Failure, Result};
+use super::events::{EventSearch, FoundEvents};
 use super::grant::{Grant, Granted};
 use super::history::{HistoryFilter, Revisions};
 use super::inspect::{Explanation, Question};
@@ -56,6 +57,7 @@ pub(super) fn api(operations: Operations) -> Router {
         .allow(Viewer, routes!(export))
         .allow(Viewer, routes!(history))
         .allow(Viewer, routes!(explain))
+        .allow(Viewer, routes!(events))
         .allow(Support, routes!(reset))
         .allow(Support, routes!(grant))
         .allow(Editor, routes!(put_rule, delete_rule))
@@ -286,6 +288,12 @@ async fn export_callers(
 #[utoipa::path(post, path = "/api/v1/explain", request_body = Question, responses((status = 200, body = Explanation)))]
 async fn explain(State(operations): Shared, Body(question): Body<Question>) -> Reply<Explanation> {
     operations.explain(question).await.map(Json)
+}
+
+/// Who was limited, and when. It is a POST, so that no URL holds a caller's values
+#[utoipa::path(post, path = "/api/v1/events", request_body = EventSearch, responses((status = 200, body = FoundEvents)))]
+async fn events(State(operations): Shared, Body(search): Body<EventSearch>) -> Reply<FoundEvents> {
+    operations.events(search).await.map(Json)
 }
 
 /// Refill one caller's buckets

@@ -17,7 +17,7 @@ const NO_REDIS: &str = "This service has no Redis, so other replicas keep their 
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
-struct Call {
+pub(super) struct Call {
     /// ROUTE KEY, or a descriptor's entries as KEY=VALUE
     #[arg(required = true, value_name = "CALL")]
     words: Vec<String>,
@@ -30,8 +30,9 @@ struct Call {
 }
 
 impl Call {
-    fn question(self) -> Result<Question> {
+    pub fn question(self) -> Result<Question> {
         let (route, key, entries) = match self.words.as_slice() {
+            [] => (None, None, &self.words[..]),
             [first, ..] if first.contains('=') && !first.starts_with('/') => {
                 (None, None, &self.words[..])
             }

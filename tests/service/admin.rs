@@ -7,6 +7,7 @@ mod caller_rows;
 mod callers;
 mod console;
 mod editing;
+mod events;
 mod fields;
 mod files;
 mod fleet;

@@ -21,7 +21,7 @@ async fn the_description_is_whole_and_each_operation_in_it_is_served() {
         );
     }
     let paths = description["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 21);
+    assert_eq!(paths.len(), 22);
     for (path, methods) in paths {
         for method in methods.as_object().unwrap().keys() {
             let (method, path) = (

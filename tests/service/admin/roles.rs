@@ -25,6 +25,7 @@ const ROUTES: &[(&str, &str)] = &[
     ("GET export", "viewer"),
     ("GET history", "viewer"),
     ("POST explain", "viewer"),
+    ("POST events", "viewer"),
     ("POST reset", "support"),
     ("POST grant", "support"),
     ("PUT rule", "editor"),
