@@ -120,6 +120,8 @@ pub enum Suite {
     Sizes,
     /// What top callers and unmatched shapes cost
     Bookkeeping,
+    /// What `--events postgres` costs, with all calls allowed and in floods of denials
+    Events,
     /// `apply`, and the console's requests, with 100,000 rules in Postgres; import and export of as many callers
     Admin,
     /// `rategate replay` of two million lines in each format

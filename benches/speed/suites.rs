@@ -4,6 +4,7 @@ mod admin;
 mod callers;
 mod cases;
 mod fleet;
+mod events;
 mod footprint;
 mod holds;
 mod latency;
@@ -51,6 +52,7 @@ impl Suite {
             Self::Sizes => throughput::sizes(lab).await,
             Self::Bookkeeping => admin::bookkeeping(lab).await,
             Self::Replay => replay::replay(lab).await,
+            Self::Events => events::events(lab).await,
             Self::Admin => {
                 admin::many_rules(lab).await?;
                 admin::many_callers(lab).await
