@@ -3,8 +3,8 @@
 mod admin;
 mod callers;
 mod cases;
-mod fleet;
 mod events;
+mod fleet;
 mod footprint;
 mod holds;
 mod latency;
