@@ -61,6 +61,24 @@ async fn each_kind_goes_to_standard_output() {
 }
 
 #[tokio::test]
+async fn callers_on_one_deny_list_have_an_event_each_and_an_added_key_is_hidden() {
+    let rules = "
+callers:
+  - {entry: key, value: k_one, adds: [list=deny, key=k_new]}
+  - {entry: key, value: k_two, adds: [list=deny]}
+rules:
+  - {name: deny-list, match: [list=deny], rate: 0}";
+    let mut server = writing_to("stdout").rules(rules).start().await;
+    for key in ["k_one", "k_two"] {
+        assert!(!server.grpc.check("orders", key).await.allowed);
+    }
+    server.shut_down().await;
+    let log = server.process.log();
+    assert_eq!(summary(&log), ["denied deny-list 1 [list=deny]"; 2]);
+    assert!(!log.contains("k_"), "{log}");
+}
+
+#[tokio::test]
 async fn a_file_can_be_rotated_and_one_that_is_gone_drops_events() {
     let dir = TempDir::new().unwrap();
     let [file, rotated] = ["events", "events.1"].map(|name| dir.path().join(name));

@@ -162,9 +162,15 @@ pub(super) fn now() -> Timestamp {
     Timestamp::from_millisecond(Timestamp::now().as_millisecond()).unwrap_or_default()
 }
 
-/// Any value that has a caller's row may be an API key, unless it is an address.
+/// Any value that has a caller's row may be an API key, unless it is an address. So may one
+/// that a row adds in its place.
 fn secrets(descriptor: &Descriptor) -> Vec<&Entry> {
-    let found = descriptor.additions().map(|(source, _)| source);
+    let found = descriptor.additions().flat_map(|(source, added)| {
+        let keys = added
+            .iter()
+            .filter(|entry| entry.key == source.key || entry.key == b"key");
+        keys.chain([source])
+    });
     found
         .filter(|entry| addresses(&entry.value).is_none())
         .collect()

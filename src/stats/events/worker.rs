@@ -85,6 +85,11 @@ impl Worker {
             call.domain.hash(&mut hasher);
             let values = verdict.rule.per_values(verdict.counted_entries(call));
             values.for_each(|per| (per.label, per.value).hash(&mut hasher));
+            // All whom a deny-list blocks have the same `list`, so what was looked up tells them apart.
+            let descriptor = &call.descriptors()[verdict.descriptor];
+            descriptor
+                .additions()
+                .for_each(|(source, _)| source.hash(&mut hasher));
             hasher.finish().into()
         };
         let key = Key {
