@@ -36,7 +36,9 @@ use super::watch::{Status, TopCallers, TopFilter, TopSearch, Traffic, UnmatchedS
 use crate::engine::rules::RuleSpec;
 
 /// Room for the largest rule file, as JSON.
-const MAX_BODY_BYTES: usize = 128 * 1024 * 1024;
+const MAX_APPLY_BYTES: usize = 128 * 1024 * 1024;
+/// For any other request. JSON takes up to eight times its size once read, in the process that decides calls.
+const MAX_BODY_BYTES: usize = 2 * 1024 * 1024;
 
 type Shared = State<Arc<Operations>>;
 type Reply<T> = Result<Json<T>>;
@@ -61,7 +63,10 @@ pub(super) fn api(operations: Operations) -> Router {
         .allow(Support, routes!(reset))
         .allow(Support, routes!(grant))
         .allow(Editor, routes!(put_rule, delete_rule))
-        .allow(Editor, routes!(apply))
+        .allow(
+            Editor,
+            routes!(apply).layer(DefaultBodyLimit::max(MAX_APPLY_BYTES)),
+        )
         .allow(Editor, routes!(rollback))
         .allow(Editor, routes!(set_caller))
         .allow(Editor, routes!(delete_caller))

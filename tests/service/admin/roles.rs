@@ -98,6 +98,15 @@ async fn every_route_answers_its_role_and_those_above_and_refuses_the_others() {
 }
 
 #[tokio::test]
+async fn a_reading_route_takes_no_large_body() {
+    let site = Site::start(with_admin()).await;
+    let question = json!({"entries": vec![""; 700_000]});
+    let (status, answer) = site.api(Method::POST, "explain", question).await;
+    assert_eq!(status, 400);
+    assert_has(answer["error"].as_str().unwrap(), &["length limit"]);
+}
+
+#[tokio::test]
 async fn a_user_is_the_author_whatever_they_claim() {
     let users = UsersFile::new();
     let ann = users.add("ann", "editor").await;
