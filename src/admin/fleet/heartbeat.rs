@@ -124,9 +124,14 @@ impl Heartbeat {
             .filter_map(|(_, line)| parse_question(line, keys))
             .unzip();
         self.replicas = *counts.first()?;
-        let searches = Vec::from_iter(searches.into_iter().flatten().take(MAX_SEARCHES));
+        let mut distinct = Vec::new();
+        for search in searches.into_iter().flatten() {
+            if distinct.len() < MAX_SEARCHES && !distinct.contains(&search) {
+                distinct.push(search);
+            }
+        }
         let recent = stats.recent(Recent::clone);
-        let report = Report::encode(&recent, &searches, report_bytes(self.replicas));
+        let report = Report::encode(&recent, &distinct, report_bytes(self.replicas));
         keys.seal(&id.to_be_bytes(), &report)
     }
 }
