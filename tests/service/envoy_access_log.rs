@@ -26,10 +26,7 @@ async fn the_access_log_names_the_rule_that_denied_and_the_one_that_would_have()
             &format!("127.0.0.1, port_value: {port}"),
         ),
         ("timeout: 0.02s", "timeout: 20s"),
-        (
-            "stat_prefix: edge",
-            &format!("stat_prefix: edge\n          {access_log}"),
-        ),
+        ("access_log:", &access_log),
     ];
     let envoy = Envoy::start_edited("deploy/envoy/envoy.yaml", &edits).await;
     for path in ["first", "second", "third"] {
