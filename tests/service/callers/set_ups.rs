@@ -74,7 +74,7 @@ async fn writes_that_skip_ordinary_triggers_are_live() {
 
     let status = cli(&server, "status").await;
     let cure = &status[status.find("ALTER TABLE").unwrap()..];
-    let cure = cure.lines().next().unwrap();
+    let (cure, _list_of_replicas) = cure.split_once(" REPLICA VERSION").unwrap();
     let unseen = format!(
         "ALTER TABLE rategate.callers DISABLE TRIGGER ALL; {}; {cure}",
         insert("ann", "pro")
